@@ -1,0 +1,1 @@
+"""Data only: protocol files, class orders and published numbers."""
