@@ -121,7 +121,7 @@ def _blend(plain: Tensor, images: Tensor, factors: Tensor) -> Tensor:
 
 def _grey(images: Tensor) -> Tensor:
     """ITU-R 601 luma in Pillow's fixed-point arithmetic."""
-    red, green, blue = images.int().split(1, dim=3)
+    red, green, blue = images.int().chunk(3, dim=3)
     return (red * 19595).add_(green, alpha=38470).add_(blue, alpha=7471).add_(1 << 15) >> 16
 
 
