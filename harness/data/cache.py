@@ -45,9 +45,8 @@ def _stamp(sources: Iterable[str | Path]) -> tuple[bytes, bool]:
     from PIL import __version__ as pillow_version
 
     digest = hashlib.sha256(pillow_version.encode())
-    for module in ("cache", "cifar", "decoding", "digits", "folders", "imagenet", "in_memory", "streamed"):
-        with suppress(FileNotFoundError):
-            digest.update(Path(__file__).with_name(f"{module}.py").read_bytes())
+    for module in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(module.read_bytes())
     now, settled = time.time(), True
     for source in sources:
         status = os.stat(source)  # noqa: PTH116 - a Path per file would double the time

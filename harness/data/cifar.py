@@ -51,7 +51,7 @@ def open_cifar100(data_root: Path, *, smoke: bool) -> Dataset:
 
 
 def _has_pickles(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in PER_CLASS)
+    return all((folder / name).is_file() for name in PER_CLASS)
 
 
 def _find(data_root: Path) -> Path | None:
@@ -66,6 +66,11 @@ def _find(data_root: Path) -> Path | None:
                 return archive
         if any(subfolder(folder, split) for split in ("train", *TEST_FOLDERS)):
             return folder
+        if (unpacked := folder if folder.name == UNPACKED else folder / UNPACKED).is_dir():
+            raise HarnessError(
+                f"{unpacked} is incomplete: it needs the files train and test. Restore them, or move the folder away "
+                "to download CIFAR-100."
+            )
     return None
 
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from harness.data.cache import cache_folder
@@ -11,6 +10,7 @@ from harness.data.cifar import open_cifar100
 from harness.data.dataset import Dataset
 from harness.data.digits import open_digits
 from harness.data.folders import scan
+from harness.data.imagenet import open_imagenet
 from harness.data.in_memory import decode_folders, decode_small
 from harness.data.streamed import decode_large, stream_folders
 from harness.errors import HarnessError, unknown
@@ -35,7 +35,9 @@ def open_dataset(dataset: str | Path, data_root: Path | None, *, image_size: int
         if dataset == "digits":
             return open_digits()
         root = (data_root or cache_folder()).expanduser().absolute()
-        return open_cifar100(root, smoke=smoke)
+        if dataset == "cifar100":
+            return open_cifar100(root, smoke=smoke)
+        return open_imagenet(root, int(dataset.removeprefix("imagenet")), image_size)
     except OSError as error:
         raise HarnessError(
             f"Cannot read {error.filename or dataset}: {error.strerror}. Restore it or your access to it."
@@ -45,4 +47,4 @@ def open_dataset(dataset: str | Path, data_root: Path | None, *, image_size: int
 def read_image(path: Path, image_size: int) -> torch.Tensor:
     """One file as uint8, 3 x size x size, prepared as the test images of a dataset of that size are."""
     decode = decode_small if image_size <= LARGEST_IN_MEMORY else decode_large
-    return torch.from_numpy(np.ascontiguousarray(decode(path, image_size))).permute(2, 0, 1)
+    return torch.from_numpy(decode(path, image_size).copy()).permute(2, 0, 1)

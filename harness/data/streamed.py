@@ -108,10 +108,13 @@ def random_box(width: int, height: int, draws: Sequence[float]) -> tuple[int, in
 
 
 def _resize(image: Image.Image, width: int, height: int, interpolation: str) -> NDArray[np.uint8]:
-    """Pillow's filter, in torch's vectorised uint8 kernel."""
-    pixels = torch.from_numpy(np.array(image)[None]).permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(pixels, (height, width), mode=interpolation, antialias=True)
-    return resized.numpy()[0].transpose(1, 2, 0)
+    """Pillow's filter in torch's vectorised kernel, which is fastest when each pixel is padded to 4 bytes."""
+    padded = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
+    padded = padded.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(padded, (height, width), mode=interpolation, antialias=True)
+    rows = resized.permute(0, 2, 3, 1).contiguous().numpy()
+    unpadded = Image.frombuffer("RGBX", (width, height), rows, "raw", "RGBX", 0, 1).tobytes("raw", "RGB")
+    return np.frombuffer(unpadded, np.uint8).reshape(height, width, 3)
 
 
 def stream_folders(folders: ClassFolders, size: int) -> Dataset:
