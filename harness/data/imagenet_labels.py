@@ -44,6 +44,6 @@ def _devkit_labels(ground_truth: bytes, meta: bytes) -> dict[str, str]:
     """Line N labels image N, with an id that starts at 1 and does not follow the sorted wnids."""
     from scipy.io import loadmat
 
-    synsets = loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]
+    synsets = loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]  # type: ignore[arg-type]
     wnids = {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
     return {f"ILSVRC2012_val_{number:08}": wnids[int(line)] for number, line in enumerate(ground_truth.split(), 1)}
