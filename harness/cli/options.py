@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -46,3 +47,17 @@ settings_option = click.option(
     "--set", "settings", multiple=True, metavar="KEY=VALUE", help="A recipe value; repeatable; a comma list sweeps."
 )
 device_option = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
+
+
+def one_run_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The options that pick one stored run."""
+    for option in (
+        results_option,
+        settings_option,
+        click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True),
+        click.option("--scale", type=SCALE, help="[default: the highest stored]"),
+        click.option("--method", metavar="NAME|FILE.py", help="[default: mctd, or the only one stored]"),
+        click.option("--protocol", metavar="ID|FILE", help="[default: the only one stored]"),
+    ):
+        command = option(command)
+    return command

@@ -1,3 +1,75 @@
+"""`harness run`."""
+
+import sys
+from pathlib import Path
+
 import click
 
-COMMANDS: list[click.Command] = []
+from harness.cli import options
+from harness.errors import HarnessError
+
+
+@click.command()
+@options.protocols_option
+@options.methods_option
+@click.option("--for", "studies", multiple=True, metavar="NAME", help="All that a table, figure or `verify` needs.")
+@click.option("--seeds", type=click.IntRange(1, 1000), help="Run seeds 0 to N-1.  [default: 3; ImageNet: 1]")
+@click.option("--scale", type=options.SCALE, default="paper", show_default=True, help="`small` suits a CPU.")
+@options.settings_option
+@click.option("--validate", metavar="SHARE", help="Hold out this share of the training images, and score on them.")
+@click.option("--steps", type=click.IntRange(min=1), help="Stop after this step; a later run goes on from there.")
+@options.data_option
+@options.results_option
+@options.device_option
+@click.option("--executor", type=click.Choice(["local", "slurm"]))
+@click.option("--dry-run", is_flag=True, help="List the jobs and their cost, and change nothing.")
+@click.option("--force", is_flag=True, help="Set aside stored work that other code or data made.")
+@click.option("--reuse", is_flag=True, help="Keep stored work that other code made.")
+def run(
+    protocols: tuple[str, ...],
+    methods: tuple[str, ...],
+    studies: tuple[str, ...],
+    seeds: int | None,
+    scale: str,
+    settings: tuple[str, ...],
+    validate: str | None,
+    steps: int | None,
+    data: Path | None,
+    results: Path,
+    device: str,
+    executor: str | None,
+    dry_run: bool,
+    force: bool,
+    reuse: bool,
+) -> None:
+    """Train whatever the store still lacks. Repeat a command to resume it."""
+    from harness.cli.planning import Order, describe_plan, requested_runs, warn_of_slow_cpu
+    from harness.launch.local import run_locally
+    from harness.plan import Job, apply_plan, refusal
+    from harness.store import Store
+
+    store = Store(results)
+    settings += (f"validate={validate}",) if validate else ()
+    runs = requested_runs(protocols, methods, studies, settings, scale, seeds)
+    order = Order(runs, store, data, steps, reuse)
+    if dry_run:
+        describe_plan(order)
+        return
+    warn_of_slow_cpu(order, device)
+    plan = order.plan()
+    if plan.conflicts and not force:
+        raise refusal(plan)
+    apply_plan(plan, store, order.record, lambda text: click.echo(text, err=True))
+    click.echo(f"{len(plan.todo)} to train, {len(plan.done)} already done.", err=True)
+    try:
+        failed = run_locally([Job(stage, results, data, device, steps, reuse) for stage in plan.todo])
+    except KeyboardInterrupt:
+        click.echo("\nInterrupted. Repeat the command to go on from the last checkpoint.", err=True)
+        sys.exit(130)
+    if failed:
+        raise HarnessError(
+            f"{len(failed)} of {len(plan.todo)} jobs did not finish. The same command reruns only those."
+        )
+
+
+COMMANDS: list[click.Command] = [run]

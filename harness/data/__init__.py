@@ -1,0 +1,1 @@
+"""Images: their sources, their augmentation and the exemplar memory."""

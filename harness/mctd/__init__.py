@@ -1,0 +1,1 @@
+"""The paper's method. Equation numbers are the paper's."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from harness.spec.protocol import Family
+from harness.spec.protocol import Family, Protocol
 from harness.spec.schedule import Schedule
 from harness.spec.values import Key, Value
 
@@ -14,6 +14,7 @@ SCALES = ("smoke", "small", "paper")
 BACKBONES = (
     "resnet18",
     "resnet18_preact",
+    "resnet18_stride1",
     "resnet18_podnet",
     "resnet32",
     "resnet10_small",
@@ -39,6 +40,10 @@ class Setting:
     scale: str
     base: int
     increment: int
+
+    @classmethod
+    def of(cls, protocol: Protocol, scale: str) -> "Setting":
+        return cls(protocol.family, scale, protocol.base, protocol.increment)
 
     @property
     def imagenet(self) -> bool:

@@ -86,7 +86,7 @@ class Run:
 def method_keys(method: MethodRef, protocol: Protocol, scale: str) -> dict[str, Key]:
     """The recipe keys of a method and of the stages under it."""
     method_class = load_method(method)
-    setting = Setting(protocol.family, scale, protocol.base, protocol.increment)
+    setting = Setting.of(protocol, scale)
     try:
         own = recipe_keys(method_class.defaults(setting), method_class.scaled(setting), setting)
     except Exception as error:
@@ -105,8 +105,9 @@ def resolve(protocol: Protocol, method: MethodRef, scale: str, seed: int, settin
     defaults: dict[str, Value] = {name: key.default for name, key in keys.items()}
     given = {name: keys[name].check(name, value) for name, value in settings.items() if name in keys}
     recipe = defaults | {name: recorded(name, value) for name, value in given.items()}
-    recipe |= {name: defaults[name] for name in method_class.unread(recipe)}
-    method_class.check(recipe)
+    setting = Setting.of(protocol, scale)
+    recipe |= {name: defaults[name] for name in method_class.unread(recipe, setting)}
+    method_class.check(recipe, setting)
     overrides = {name: value for name, value in sorted(recipe.items()) if value != defaults[name]}
     run = Run(protocol, method, scale, seed, recipe, overrides, str(given.get("order", defaults["order"])))
     if overrides.keys() & method_class.readout_keys:

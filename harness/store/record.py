@@ -34,6 +34,9 @@ class StepResult:
     """Top-1 under other inference rules, by name."""
     task_accuracy: float | None = None
     """How often a gate's first choice is the image's own task."""
+    outputs: int = 0
+    """A checksum of the test outputs. It tells two trainings apart, so that no gate is paired with the wrong one."""
+    parent_outputs: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,9 +73,8 @@ class Record:
     tasks: list[int]
     """New classes in each step."""
     uid: str
-    """Tells two trainings of one identity apart, so that a gate is never paired with a retrained supernet."""
+    """Tells two trainings of one identity from two copies of one."""
     parent: RunKey | None = None
-    parent_uid: str | None = None
     notes: list[str] = field(default_factory=list)
     provenance: list[Provenance] = field(default_factory=list)
     steps: list[StepResult] = field(default_factory=list)

@@ -21,7 +21,7 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], note: dict[st
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
         for name, tensor in tensors.items()
     }
-    write_atomically(path, save(plain, {"harness": seal({"note": note or {}, "tensors": _checksum(plain)})}))
+    write_atomically(path, save(plain, {"harness": seal({"note": note or {}, "tensors": checksum_of(plain)})}))
 
 
 def read_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
@@ -35,17 +35,17 @@ def read_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
         raise DamagedError(path, "it is missing") from error
     except (SafetensorError, ValueError, KeyError) as error:
         raise DamagedError(path, error) from error
-    if header["tensors"] != _checksum(tensors):
+    if header["tensors"] != checksum_of(tensors):
         raise DamagedError(path, "its checksum does not match")
     return tensors, header["note"]
 
 
-def _checksum(tensors: Tensors) -> int:
+def checksum_of(tensors: Mapping[str, torch.Tensor]) -> int:
     checksum = 0
     for name, tensor in sorted(tensors.items()):
         checksum = crc32(json.dumps([name, tensor.shape]).encode(), checksum)
         if tensor.numel():
-            checksum = crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
+            checksum = crc32(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data, checksum)
     return checksum
 
 
