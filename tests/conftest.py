@@ -25,6 +25,7 @@ def _private_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HARNESS_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HARNESS_RESULTS", str(tmp_path_factory.mktemp("results")))
+        patch.setenv("HARNESS_EXECUTOR", "local")
         patch.delenv("HARNESS_DATA", raising=False)
         yield
 

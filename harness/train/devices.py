@@ -18,6 +18,14 @@ def find_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def use_device(device: torch.device) -> None:
+    if device.type == "cuda":
+        if device.index is not None:
+            torch.cuda.set_device(device)
+        # Otherwise a run recorded as fp32 would convolve in TensorFloat-32.
+        torch.backends.cudnn.allow_tf32 = False
+
+
 def find_precision(name: str, device: torch.device) -> str:
     """What the recipe value `name` means on `device`."""
     if name != "auto":

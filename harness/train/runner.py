@@ -19,7 +19,7 @@ from harness.spec.methods import describe_failure
 from harness.spec.run import Run
 from harness.store import StepResult, Store
 from harness.store.tensors import checksum_of, write_tensors
-from harness.train.devices import PRECISIONS, find_device, find_precision
+from harness.train.devices import PRECISIONS, find_device, find_precision, use_device
 from harness.train.feed import Feed
 from harness.train.ledger import Ledger, open_ledger
 from harness.train.method import Outputs, add_task, named_outputs
@@ -36,9 +36,7 @@ def run_job(job: Job) -> None:
     """Trains `job` to its end, or raises. With torch.distributed initialised, every rank calls this."""
     run, label = job.run, str(job.run.key)
     with open_ledger(job, lambda text: say(label, text)) as ledger, _blaming_users_file(run):
-        device = find_device(job.device)
-        if device.index is not None:
-            torch.cuda.set_device(device)
+        use_device(device := find_device(job.device))
         dataset = open_data(run, job.data)
         ledger.start_from(fresh_record(run, dataset))
         last = min(len(ledger.record.tasks), job.steps or len(ledger.record.tasks))
