@@ -18,6 +18,8 @@ class Network(nn.Module):
 
     precision: ClassVar[torch.dtype] = torch.float32
     compiling: ClassVar[bool] = False
+    compilable: ClassVar[bool] = True
+    """False for a network whose structure changes between steps or phases, so that each would compile it afresh."""
     dim: int
     """The width of its features."""
 
@@ -29,7 +31,7 @@ class Network(nn.Module):
         """Turns this network, for good, into one that is faster at inference and cannot be trained."""
 
     def forward(self, images: Tensor, **options: Any) -> Any:
-        compute = _compiled() if Network.compiling and self.training else _in_precision
+        compute = _compiled() if Network.compiling and self.compilable and self.training else _in_precision
         return compute(self, images, Network.precision, options)
 
 
