@@ -126,6 +126,10 @@ class Method(nn.Module, ABC):
         """`count` distinct rows of one class's features, the one to keep longest first."""
         return herd(features, count)
 
+    def outputs(self, images: Tensor, parent: Any) -> Outputs:
+        """What `forward` returns, by name. Override it if inference needs the networks of `parent`, the stored one."""
+        return named_outputs(self(images))
+
     def rules(self, outputs: Outputs, parent_outputs: Outputs) -> Iterable[tuple[str, Tensor]]:
         """Class scores under each inference rule, the tables' one first, from what `forward` returned."""
         return outputs.items()

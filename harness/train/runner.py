@@ -22,7 +22,7 @@ from harness.store.tensors import checksum_of, write_tensors
 from harness.train.devices import PRECISIONS, find_device, find_precision, use_device
 from harness.train.feed import Feed
 from harness.train.ledger import Ledger, open_ledger
-from harness.train.method import Outputs, add_task, named_outputs
+from harness.train.method import Outputs, add_task
 from harness.train.network import mixed_precision, snapshot
 from harness.train.parents import StoredStage
 from harness.train.persistence import only_values_change
@@ -108,7 +108,7 @@ class _Stage:
             method.learn(step)
         freeze_branches(method.eval())
         self._memory = self._train[:0] if parent else step.remember()
-        outputs = self._test_feed.apply(lambda images: named_outputs(method(images)), self._seen_test())
+        outputs = self._test_feed.apply(lambda images: method.outputs(images, step.parent), self._seen_test())
         result = self._result(outputs, parent, checkpoint.seconds)
 
         ledger.record = replace(ledger.record, steps=[*ledger.record.steps, result])
