@@ -1,12 +1,12 @@
 """`harness run`."""
 
+import signal
 import sys
 from pathlib import Path
 
 import click
 
 from harness.cli import options
-from harness.errors import HarnessError
 
 
 @click.command()
@@ -21,7 +21,9 @@ from harness.errors import HarnessError
 @options.data_option
 @options.results_option
 @options.device_option
-@click.option("--executor", type=click.Choice(["local", "slurm"]))
+@click.option("--executor", type=click.Choice(["local", "slurm"]), envvar="HARNESS_EXECUTOR")
+@click.option("--jobs", type=click.IntRange(1, 256), help="Local jobs at a time.  [default: one per GPU, or 1]")
+@click.option("--gpus", type=click.IntRange(0, 64), help="GPUs for each job; with --device cpu, processes.")
 @click.option("--dry-run", is_flag=True, help="List the jobs and their cost, and change nothing.")
 @click.option("--force", is_flag=True, help="Set aside stored work that other code or data made.")
 @click.option("--reuse", is_flag=True, help="Keep stored work that other code made.")
@@ -38,13 +40,15 @@ def run(
     results: Path,
     device: str,
     executor: str | None,
+    jobs: int | None,
+    gpus: int | None,
     dry_run: bool,
     force: bool,
     reuse: bool,
 ) -> None:
     """Train whatever the store still lacks. Repeat a command to resume it."""
     from harness.cli.planning import Order, describe_plan, requested_runs, warn_of_slow_cpu
-    from harness.launch.local import run_locally
+    from harness.launch.local import Layout, run_locally
     from harness.plan import Job, apply_plan, refusal
     from harness.store import Store
 
@@ -55,21 +59,19 @@ def run(
     if dry_run:
         describe_plan(order)
         return
-    warn_of_slow_cpu(order, device)
+    layout = Layout.of(device, jobs, gpus)
+    warn_of_slow_cpu(order, layout.device)
     plan = order.plan()
     if plan.conflicts and not force:
         raise refusal(plan)
     apply_plan(plan, store, order.record, lambda text: click.echo(text, err=True))
     click.echo(f"{len(plan.todo)} to train, {len(plan.done)} already done.", err=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        failed = run_locally([Job(stage, results, data, device, steps, reuse) for stage in plan.todo])
+        run_locally([Job(stage, results, data, device, steps, reuse) for stage in plan.todo], layout).check()
     except KeyboardInterrupt:
         click.echo("\nInterrupted. Repeat the command to go on from the last checkpoint.", err=True)
         sys.exit(130)
-    if failed:
-        raise HarnessError(
-            f"{len(failed)} of {len(plan.todo)} jobs did not finish. The same command reruns only those."
-        )
 
 
 COMMANDS: list[click.Command] = [run]

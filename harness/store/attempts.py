@@ -5,6 +5,7 @@ systems often lack or keep local to one node.
 """
 
 import json
+import multiprocessing
 import os
 import socket
 import threading
@@ -38,12 +39,33 @@ class Progress:
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
     state: Literal["running", "ended", "failed", "interrupted"]
+    number: int = 0
     host: str = ""
     pid: int = 0
+    launcher: int = 0
+    """The process to stop in order to stop the command: `pid` itself, or the parent of a pool's worker."""
     process_start: float = 0.0
     slurm_job: str | None = None
     progress: Progress | None = None
     error: str | None = None
+
+
+def own_slurm_job() -> str | None:
+    """This process's job as `squeue` names it, such as 20 or 20_1."""
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
+        return f"{array}_{os.environ.get('SLURM_ARRAY_TASK_ID')}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def record_failure(folder: Path, cause: str) -> None:
+    """For a holder that could not record the cause itself, as when it was killed."""
+    with suppress(HarnessError, OSError):
+        last = latest_attempt(folder)
+        if not (last and last.error == cause) and (lock := Lock.take(folder)):
+            with lock:
+                if last and last.progress:
+                    lock.report(last.progress)
+                raise HarnessError(cause)
 
 
 def latest_attempt(folder: Path) -> Attempt | None:
@@ -90,10 +112,12 @@ class Lock:
         self._successor = folder / f"{number + 1}.json"
         self._attempt = Attempt(
             state="running",
+            number=number,
             host=socket.gethostname(),
             pid=os.getpid(),
+            launcher=(multiprocessing.parent_process() or multiprocessing.current_process()).pid or 0,
             process_start=_start_of(psutil.Process()),
-            slurm_job=os.environ.get("SLURM_JOB_ID"),
+            slurm_job=own_slurm_job(),
         )
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)

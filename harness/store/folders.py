@@ -11,7 +11,7 @@ from typing import Any, Literal
 from uuid import uuid4
 
 from harness.spec.run import RunKey, short_hash
-from harness.store.attempts import Attempt, Lock, latest_attempt
+from harness.store.attempts import Attempt, Lock, latest_attempt, record_failure
 from harness.store.files import PARTIAL_SUFFIX, DamagedError, write_atomically
 from harness.store.record import Record, seal, unseal
 
@@ -91,6 +91,9 @@ class RunFolder:
 
     def attempt(self) -> Attempt | None:
         return latest_attempt(self.path / "attempts")
+
+    def record_failure(self, cause: str) -> None:
+        record_failure(self.path / "attempts", cause)
 
     def lock(self) -> Lock | None:
         """The right to train this run, or None while a live process has it."""

@@ -1,0 +1,65 @@
+"""The order in which jobs start, and what a failure means for the others."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from harness.errors import HarnessError
+from harness.plan import Job
+from harness.spec.run import RunKey
+from harness.units import counted
+
+MOST_CAUSES = 8
+
+
+@dataclass
+class Failures:
+    causes: dict[RunKey, str] = field(default_factory=dict)
+    skipped: set[RunKey] = field(default_factory=set)
+    """Built on a job that failed."""
+
+    def check(self) -> None:
+        """Raises one error that names each cause once."""
+        by_cause: dict[str, list[RunKey]] = defaultdict(list)
+        for key, cause in self.causes.items():
+            by_cause[cause].append(key)
+        lines = [
+            f"{first}{f' and {len(more)} more' if more else ''} failed: {cause}"
+            for cause, (first, *more) in by_cause.items()
+        ]
+        if not lines:
+            return
+        if len(lines) > MOST_CAUSES:
+            lines[MOST_CAUSES:] = ["`harness status` lists the other failures."]
+        if self.skipped:
+            lines.append(f"{counted(len(self.skipped), 'job')} built on that did not start.")
+        raise HarnessError("\n".join([*lines, "Finished work is kept, and the same command goes on from there."]))
+
+
+class Graph:
+    """Hands out jobs in their given order, each once its parent has finished."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.failures = Failures()
+        self._waiting = {job.run.key: job for job in jobs}
+        self._unfinished = set(self._waiting)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unfinished)
+
+    def take(self) -> Job | None:
+        for key, job in self._waiting.items():
+            if not (job.run.parent and job.run.parent.key in self._unfinished):
+                return self._waiting.pop(key)
+        return None
+
+    def finish(self, job: Job, error: str | None) -> None:
+        self._unfinished.remove(job.run.key)
+        if error is not None:
+            self.failures.causes[job.run.key] = error
+            for key, other in list(self._waiting.items()):
+                if any(stage.key == job.run.key for stage in other.run.lineage()):
+                    del self._waiting[key]
+                    self._unfinished.remove(key)
+                    self.failures.skipped.add(key)
