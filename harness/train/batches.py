@@ -22,6 +22,9 @@ HostFunction = Callable[[NDArray[Any]], NDArray[Any]]
 Sampler = Callable[[np.random.Generator, list[int]], list[Indices]]
 """From the sizes of an epoch's batches to the positions of each batch's images in the phase's set."""
 
+SMALLEST_LAST_BATCH = 8
+"""Fewer join the batch before. BatchNorm over two or three images gives gradients that can undo an epoch's learning."""
+
 
 def call_on_host(function: HostFunction, tensor: Tensor) -> Tensor:
     return on_device(function(tensor.detach().cpu().numpy()), tensor.device)
@@ -55,7 +58,7 @@ def batch_sizes(images: int, schedule: Schedule) -> list[int]:
         raise HarnessError(f"A batch of {min(images, schedule.batch_size)} is too small for {rank_count()} ranks.")
     full, rest = divmod(images, schedule.batch_size)
     sizes = [schedule.batch_size] * full
-    if not sizes or (rest >= smallest and not schedule.drop_last):
+    if not sizes or (rest >= max(smallest, SMALLEST_LAST_BATCH) and not schedule.drop_last):
         return [*sizes, rest]
     if not schedule.drop_last:
         sizes[-1] += rest
