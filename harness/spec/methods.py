@@ -34,10 +34,10 @@ METHODS = {
     "ucir": Builtin("harness.baselines.ucir", "UCIR", "feature distillation; tables show the cosine head"),
     "bic": Builtin("harness.baselines.bic", "BiC", "bias correction fitted on held-out exemplars"),
     "wa": Builtin("harness.baselines.wa", "WA", "weight aligning"),
-    "podnet": Builtin("harness.baselines.podnet", "PODNet", "pooled-output distillation, several proxies per class"),
-    "rpsnet": Builtin("harness.baselines.rpsnet", "RPSNet", "random path selection"),
+    "podnet": Builtin("harness.baselines.podnet", "PODNet", "pooled-output distillation; tables show the head"),
+    "rpsnet": Builtin("harness.baselines.rpsnet", "RPSNet", "random paths, chosen on held-out training images"),
     "dytox": Builtin("harness.baselines.dytox", "DyTox", "a transformer with a token per task"),
-    "foster": Builtin("harness.baselines.foster", "FOSTER", "feature boosting, then compression"),
+    "foster": Builtin("harness.baselines.foster", "FOSTER", "boosting, then compression; tables show the student"),
 }
 
 
