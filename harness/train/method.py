@@ -149,4 +149,6 @@ def add_task(method: Method) -> None:
 
 
 def named_outputs(outputs: Tensor | Outputs) -> Outputs:
-    return {"logits": outputs} if isinstance(outputs, Tensor) else outputs
+    named = {"logits": outputs} if isinstance(outputs, Tensor) else outputs
+    # A slice of a wider head has strides under which the store cannot read its bytes.
+    return {name: tensor.contiguous() for name, tensor in named.items()}
