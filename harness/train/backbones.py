@@ -1,5 +1,6 @@
 """The ResNets of the published recipes, and the small ones of the other scales."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -137,6 +138,14 @@ class ResNet(Network):
             self.stages.append(blocks)
         self.rectify = shape.last_relu and not shape.stage_relu
         self.dim = width
+        self._unstride_single_pixels(math.ceil(image_size / stride / (2 if large else 1)))
+
+    def _unstride_single_pixels(self, side: int) -> None:
+        """On a 1x1 map a stride changes nothing, but with one, oneDNN's bfloat16 weight gradients hold stray memory."""
+        for halvings, stage in enumerate(self.stages[1:]):
+            for conv in stage.modules():
+                if isinstance(conv, nn.Conv2d) and side <= 2**halvings:
+                    conv.stride = (1, 1)
 
     def compute(self, images: Tensor, *, maps: bool = False, **_: Any) -> Tensor | list[Tensor]:
         x = self.pool(self.stem(images))
