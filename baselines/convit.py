@@ -65,7 +65,7 @@ class GatedPositionalAttention(_Attention):
     def forward(self, x: Tensor) -> Any:
         query, key, value = (self.by_head(layer(x)) for layer in (self.query, self.key, self.value))
         by_content = F.scaled_dot_product_attention(query, key, value)
-        by_offset = torch.einsum("hqk,nhkd->nhqd", self.by_offset(), value)
+        by_offset = torch.einsum("hqk,nhkd->nhqd", self.by_offset().to(value.dtype), value)
         return self.merged(torch.lerp(by_content, by_offset, self.gate.sigmoid().to(value.dtype)))
 
 
