@@ -17,6 +17,8 @@ from harness.train.ranks import rank_count
 
 _PACKAGES = ("mctd-harness", "torch", "torchvision", "numpy", "scipy", "pillow")
 _CHECKOUT = Path(__file__).parent.parent
+COMMIT_FILE = "commit.txt"
+"""In a copy of the package that was made for SLURM, the commit that it was made from."""
 
 
 def hardware_name(device: torch.device) -> str:
@@ -48,6 +50,8 @@ def _versions() -> dict[str, str]:
 @cache
 def git_commit() -> str | None:
     """The harness's own commit: of its checkout, or of the git URL that it was installed from."""
+    if (noted := Path(__file__).with_name(COMMIT_FILE)).exists():
+        return noted.read_text(encoding="utf-8") or None
     if (_CHECKOUT / ".git").exists():
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         try:

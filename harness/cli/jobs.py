@@ -19,7 +19,7 @@ from harness.launch.queue import Queue, cancel_jobs
 from harness.launch.status import STATES, Status, status_of
 from harness.spec.values import parse_settings
 from harness.store import Record, RunFolder, Store
-from harness.store.lookup import has_settings
+from harness.store.lookup import has_settings, with_descendants
 from harness.store.submissions import Ticket, last_ticket, log_files, mark_cancelled
 from harness.units import counted, duration
 
@@ -132,11 +132,10 @@ def logs(selection: Selection, lines: int | None) -> None:
 @_selecting
 def cancel(selection: Selection) -> None:
     """Stop queued and running jobs, and those that wait for them. Checkpoints stay."""
-    everything = Selection(selection.store, selection.store.read()[0])
-    keys = {record.key for _, record in selection.runs if not record.finished}
-    while children := {record.key for _, record in everything.runs if record.parent in keys} - keys:
-        keys |= children
-    chosen = Selection(selection.store, [(folder, record) for folder, record in everything.runs if record.key in keys])
+    stored = selection.store.read()[0]
+    unfinished = {record.key for _, record in selection.runs if not record.finished}
+    keys = with_descendants(unfinished, [record for _, record in stored])
+    chosen = Selection(selection.store, [(folder, record) for folder, record in stored if record.key in keys])
     tickets = _open_tickets(chosen)
     stopped = _stop_processes(chosen, tickets)
     queue = Queue(tickets.values())

@@ -2,11 +2,15 @@
 
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import click
 
 from harness.cli import options
+from harness.cli.executors import executor_options, refuse_if_queued, say, submit, uses_slurm
 
 
 @click.command()
@@ -21,12 +25,10 @@ from harness.cli import options
 @options.data_option
 @options.results_option
 @options.device_option
-@click.option("--executor", type=click.Choice(["local", "slurm"]), envvar="HARNESS_EXECUTOR")
-@click.option("--jobs", type=click.IntRange(1, 256), help="Local jobs at a time.  [default: one per GPU, or 1]")
-@click.option("--gpus", type=click.IntRange(0, 64), help="GPUs for each job; with --device cpu, processes.")
 @click.option("--dry-run", is_flag=True, help="List the jobs and their cost, and change nothing.")
 @click.option("--force", is_flag=True, help="Set aside stored work that other code or data made.")
 @click.option("--reuse", is_flag=True, help="Keep stored work that other code made.")
+@executor_options
 def run(
     protocols: tuple[str, ...],
     methods: tuple[str, ...],
@@ -39,15 +41,18 @@ def run(
     data: Path | None,
     results: Path,
     device: str,
-    executor: str | None,
-    jobs: int | None,
-    gpus: int | None,
     dry_run: bool,
     force: bool,
     reuse: bool,
+    executor: str | None,
+    jobs: int | None,
+    gpus: int | None,
+    wait: bool,
+    **cluster_options: Any,
 ) -> None:
     """Train whatever the store still lacks. Repeat a command to resume it."""
     from harness.cli.planning import Order, describe_plan, requested_runs, warn_of_slow_cpu
+    from harness.launch.cluster import Cluster, check_slurm
     from harness.launch.local import Layout, run_locally
     from harness.plan import Job, apply_plan, refusal
     from harness.store import Store
@@ -59,19 +64,40 @@ def run(
     if dry_run:
         describe_plan(order)
         return
-    layout = Layout.of(device, jobs, gpus)
-    warn_of_slow_cpu(order, layout.device)
-    plan = order.plan()
-    if plan.conflicts and not force:
-        raise refusal(plan)
-    apply_plan(plan, store, order.record, lambda text: click.echo(text, err=True))
-    click.echo(f"{len(plan.todo)} to train, {len(plan.done)} already done.", err=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if uses_slurm(executor, jobs, cluster_options):
+        place: Cluster | Layout = Cluster.of(cluster_options | {"gpus": gpus}, device)
+        check_slurm(results)
+        advice = "Jobs that were submitted go on: see `harness status`, or stop them with `harness cancel`."
+    else:
+        place = Layout.of(device, jobs, gpus)
+        warn_of_slow_cpu(order, place.device)
+        advice = "Repeat the command to go on from the last checkpoint."
+    with _interruptible(advice):
+        plan = order.plan()
+        if plan.conflicts:
+            if not force:
+                raise refusal(plan)
+            refuse_if_queued(plan, store)
+        apply_plan(plan, store, order.record, say)
+        say(f"{len(plan.todo)} to train, {len(plan.done)} already done.")
+        todo = [Job(stage, results, data, device, steps, reuse) for stage in plan.todo]
+        if todo and isinstance(place, Layout):
+            run_locally(todo, place).check()
+        elif todo and isinstance(place, Cluster):
+            submit(todo, store, place, wait=wait)
+
+
+@contextmanager
+def _interruptible(advice: str) -> Iterator[None]:
+    """Makes SIGTERM act as Ctrl-C does."""
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        run_locally([Job(stage, results, data, device, steps, reuse) for stage in plan.todo], layout).check()
+        yield
     except KeyboardInterrupt:
-        click.echo("\nInterrupted. Repeat the command to go on from the last checkpoint.", err=True)
+        say(f"\nInterrupted. {advice}")
         sys.exit(130)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 COMMANDS: list[click.Command] = [run]

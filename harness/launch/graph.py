@@ -18,6 +18,9 @@ class Failures:
     skipped: set[RunKey] = field(default_factory=set)
     """Built on a job that failed."""
 
+    def __contains__(self, key: RunKey) -> bool:
+        return key in self.causes or key in self.skipped
+
     def check(self) -> None:
         """Raises one error that names each cause once."""
         by_cause: dict[str, list[RunKey]] = defaultdict(list)

@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import datetime, timedelta
@@ -14,6 +15,7 @@ import torch
 from torch import distributed
 
 from harness.errors import HarnessError
+from harness.launch.status import START_MARK
 from harness.plan import Job
 from harness.store import Store
 from harness.train.devices import find_device
@@ -30,6 +32,8 @@ def join_ranks(device_name: str, rank: int, ranks: int, meeting_file: Path) -> N
         if interface in ("lo", "lo0"):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    # For a 1x1 convolution the two layouts that it complains of are the same.
+    warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     distributed.init_process_group(
@@ -68,7 +72,7 @@ def run_logged(job: Job, *, bar: bool, first_rank: bool = True) -> str | None:
 @contextmanager
 def _framed(log: "_Log", first_rank: bool) -> Iterator[None]:
     if first_rank:
-        log.write(f"Started {datetime.now():%Y-%m-%d %H:%M:%S} on {socket.gethostname()}, process {os.getpid()}\n")
+        log.write(f"{START_MARK}{datetime.now():%Y-%m-%d %H:%M:%S} on {socket.gethostname()}\n")
     try:
         yield
     except KeyboardInterrupt:

@@ -9,10 +9,17 @@ from harness.store import Attempt, Progress, Record, RunFolder, Store
 from harness.store.submissions import Batch, Ticket
 
 STATES = ("done", "running", "queued", "submitted", "failed", "interrupted", "cancelled", "stopped", "not started")
-START_MARK = "Started "
-"""Begins the first line that each attempt writes to its log."""
+
+START_MARK = "=== Started "
+"""Begins what each start of a job adds to its log."""
 
 _AT_WORK = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT")
+_REASONS = {
+    "None": "",
+    "Dependency": "waits for another job",
+    "PartitionConfig": "no node of the partition has what it asks for: cancel it, and lower --cpus or --gpus",
+    "PartitionTimeLimit": "--time is above the partition's limit: cancel it, and lower that",
+}
 _ADVICE = {
     "OUT_OF_MEMORY": "The job ran out of memory. Raise --mem.",
     "TIMEOUT": "The job reached its time limit and could not requeue itself.",
@@ -63,7 +70,7 @@ def _from_slurm(batch: Batch, ticket: Ticket, queue: Queue | None, attempt: Atte
         if entry.state in _AT_WORK:
             return Status("running", progress=progress)
         reason = entry.reason if entry.state == "PENDING" else entry.state
-        return Status("queued", "" if reason == "None" else reason, progress)
+        return Status("queued", _REASONS.get(reason, reason), progress)
     if attempt and attempt.state == "ended":
         return None
     if ticket.cancelled:
@@ -79,7 +86,7 @@ def _ending(batch: Batch, ticket: Ticket, entry: Entry | None) -> Status:
     """Why a job left the queue without a word of its own. Once SLURM has forgotten it, only its log tells."""
     log = None
     with suppress(FileNotFoundError):
-        log = batch.log_file(ticket.job).read_text(encoding="utf-8", errors="replace").rpartition(f"\n{START_MARK}")[2]
+        log = batch.log_file(ticket.job).read_text(encoding="utf-8", errors="replace").rpartition(START_MARK)[2]
     state = entry.state if entry else _state_in_log(log)
     if state == "CANCELLED":
         return Status("cancelled", "before it started" if log is None else "")

@@ -17,6 +17,7 @@ from uuid import uuid4
 import torch
 from tqdm import tqdm
 
+from harness.launch import QUIET_RANKS
 from harness.launch.process import explain, join_ranks, run_logged
 from harness.plan import Job
 
@@ -54,6 +55,8 @@ class Team:
 
     def _start(self) -> None:
         context, meeting = multiprocessing.get_context("spawn"), self._scratch / uuid4().hex
+        if len(self._devices) > 1:
+            os.environ.setdefault(*QUIET_RANKS)
         # Workers inherit this. Ctrl-C reaches the whole process group, and only the parent is to act on it.
         handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
         try:

@@ -11,11 +11,17 @@ from pathlib import Path
 from harness.errors import HarnessError
 from harness.spec.protocol import PROTOCOLS_FOLDER
 
+_SEEDED = re.compile(r"seed(\d{1,9})")
+
 
 @cache
 def published_orders(dataset: str | Path) -> list[list[int]]:
     entries = json.loads((PROTOCOLS_FOLDER / "class_orders.json").read_text(encoding="utf-8"))
     return entries[dataset]["orders"] if dataset in entries else []  # type: ignore[no-any-return]
+
+
+def is_order_file(choice: str) -> bool:
+    return choice != "published" and not _SEEDED.fullmatch(choice)
 
 
 def class_order(choice: str, dataset: str | Path, classes: Sequence[str], seed: int) -> tuple[int, ...]:
@@ -25,7 +31,7 @@ def class_order(choice: str, dataset: str | Path, classes: Sequence[str], seed: 
         if len(orders) == 1:
             return tuple(orders[0])
         return tuple(orders[seed]) if seed < len(orders) else _permutation(seed, len(classes))
-    if fixed := re.fullmatch(r"seed(\d{1,9})", choice):
+    if fixed := _SEEDED.fullmatch(choice):
         return _permutation(int(fixed[1]), len(classes))
     return _read_order(Path(choice).expanduser(), classes)
 

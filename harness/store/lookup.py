@@ -5,6 +5,7 @@ from pathlib import Path
 
 from harness.errors import HarnessError, unknown
 from harness.spec.recipe import SCALES
+from harness.spec.run import RunKey
 from harness.spec.values import Overrides, parse_settings, recorded
 from harness.store.folders import RunFolder, Store
 from harness.store.record import Record
@@ -14,6 +15,12 @@ def has_settings(record: Record, settings: Overrides) -> bool:
     """Whether `record` is the run that `settings` give. Keys that it does not read are ignored."""
     agrees = all(record.recipe[key] == recorded(key, value) for key, value in settings.items() if key in record.recipe)
     return agrees and record.overrides.keys() <= settings.keys()
+
+
+def with_descendants(keys: set[RunKey], records: Sequence[Record]) -> set[RunKey]:
+    while children := {record.key for record in records if record.parent in keys} - keys:
+        keys = keys | children
+    return keys
 
 
 def find_run(

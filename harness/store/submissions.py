@@ -61,9 +61,6 @@ class Batch:
     def log_files(self, job: str) -> list[Path]:
         return sorted(self.jobs.glob(f"{job}_*_log.out"))
 
-    def new_meeting_file(self, job: str, restart: str) -> Path:
-        return self.jobs / f"{job}_ranks_{restart}"
-
     def error(self, job: str) -> str | None:
         with suppress(FileNotFoundError):
             return self._error_file(job).read_text(encoding="utf-8") or None
