@@ -17,7 +17,6 @@ from harness.baselines import convit, dytox, foster, podnet, rpsnet
 from harness.data.herding import herd
 from harness.train.backbones import build_backbone
 from harness.train.method import add_task
-from harness.train.network import mixed_precision
 
 RESNET18 = 11_168_832
 
@@ -304,14 +303,16 @@ def test_own_networks_take_any_image_size(name, size, protocol):
     assert method(torch.zeros(2, 3, size, size)).shape == (2, method.classes)
 
 
-@pytest.mark.parametrize("size", [8, 9])
-def test_taps_that_see_only_padding_get_no_gradient_in_bfloat16(size):
-    network, sides = build_backbone("resnet10_smoke", size), []
-    conv = network.stages[-1][0].first.conv
-    conv.register_forward_hook(lambda _, inputs, output: sides.append((inputs[0].shape[-1], output.shape[-1])))
-    nn.init.ones_(network.stages[-1][0].second.norm.weight)
-    with mixed_precision(torch.bfloat16):
-        for _ in range(20):
-            network(torch.randn(12, 3, size, size)).square().sum().backward()
-    assert set(sides) == {(size - 7, 1)}
-    assert not conv.weight.grad[:, :, 0].any()
+def test_taps_that_see_only_padding_get_no_gradient_in_bfloat16():
+    conv = build_backbone("resnet10_smoke", 8).stages[-1][0].first.conv.bfloat16()
+    for _ in range(30):
+        # Freed at once, for the backward pass to find.
+        [torch.full((conv.weight.numel() * halves // 2,), math.nan) for halves in (1, 2, 4, 8)]
+        conv(torch.randn(12, 32, 1, 1).bfloat16()).sum().backward()
+    assert conv.weight.grad.any(dim=(0, 1)).nonzero().tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize(("size", "sides"), [(8, [4, 2, 1, 1]), (9, [5, 3, 2, 1]), (65, [17, 9, 5, 3])])
+def test_every_stage_halves_a_map_of_more_than_one_pixel(size, sides):
+    *maps, _ = build_backbone("resnet10_smoke", size)(torch.zeros(2, 3, size, size), maps=True)
+    assert [stage.shape[-1] for stage in maps] == sides
