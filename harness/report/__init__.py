@@ -1,0 +1,1 @@
+"""Tables, figures and verdicts: pure functions of the store."""
