@@ -32,7 +32,7 @@ class _Attention(nn.Module):
         self.output = linear(width, width)
 
     def by_head(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (self.heads, -1)).transpose(1, 2)
+        return torch.unflatten(x, 2, (self.heads, -1)).transpose(1, 2)
 
     def merged(self, x: Tensor) -> Any:
         return self.output(x.transpose(1, 2).flatten(2))

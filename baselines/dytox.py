@@ -24,20 +24,24 @@ from harness.api import (
     distillation,
     new_or_old,
 )
-from harness.baselines.convit import Decoder, Encoder, linear, small_normal
 
-_SHORT_RUN: dict[str, Value] = {
-    "train.lr": 2e-3,
-    "train.warmup": 0.1,
-    "dytox.repeats": 1,
-    "train.augment": "crop_flip",
-    "finetune.lr": 1e-3,
-    "finetune.augment": "crop_flip",
-}
-_SIZES: dict[str, dict[str, Value]] = {
-    "small": _SHORT_RUN | {"dytox.width": 144, "dytox.heads": 9, "dytox.depth": 3, "dytox.grid": 4},
-    "digits": _SHORT_RUN | {"dytox.width": 64, "dytox.heads": 4, "dytox.depth": 2, "dytox.grid": 2},
-    "smoke": {"dytox.width": 16, "dytox.heads": 4, "dytox.depth": 2, "dytox.grid": 4},
+from .convit import Decoder, Encoder, linear, small_normal
+
+
+def _shape(width: int, heads: int, depth: int, grid: int) -> dict[str, Value]:
+    return {"dytox.width": width, "dytox.heads": heads, "dytox.depth": depth, "dytox.grid": grid}
+
+
+def _short_run(augment: str) -> dict[str, Value]:
+    """In 30 epochs, the rates and regularisation meant for 500 would leave a transformer barely trained."""
+    rates: dict[str, Value] = {"train.lr": 2e-3, "train.warmup": 0.1, "finetune.lr": 1e-3}
+    return rates | {"dytox.repeats": 1, "train.augment": augment, "finetune.augment": augment}
+
+
+_SIZES = {
+    "small": _shape(144, 9, 3, 4) | _short_run("crop_flip"),
+    "digits": _shape(64, 4, 2, 2) | _short_run("none"),
+    "smoke": _shape(16, 4, 2, 4),
 }
 
 

@@ -24,7 +24,7 @@ class Unit(nn.Module):
             self.convs.append(nn.Conv2d(outputs, outputs, 3, padding=1))
         self.norms = nn.ModuleList(nn.BatchNorm2d(outputs) for _ in self.convs)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         x = self.norms[0](self.convs[0](x)).relu_()
         return self.norms[1](self.convs[1](x)) if len(self.convs) > 1 else x
 

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +10,9 @@ from scipy.cluster.vq import kmeans2
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from harness.api import Batch, Defaults, Key, Method, Network, Outputs, Schedule, Setting, Setup, Step, Value
-from harness.baselines.nearest_mean import NearestMean
+from harness.api import Batch, Defaults, Key, Method, Network, Outputs, Schedule, Setting, Setup, Step
+
+from .nearest_mean import NearestMean
 
 LARGEST_GRADIENT = 5.0
 
@@ -56,13 +56,6 @@ def cluster_centres(features: Tensor, count: int, rng: np.random.Generator) -> T
         return torch.from_numpy(kmeans2(points, count, minit="++", seed=rng)[0])
 
 
-class Proxies(nn.ParameterList):
-    """One tensor per task, so that the old ones can be frozen."""
-
-    def joined(self, tasks: slice = slice(None)) -> Tensor:
-        return torch.cat(list(self)[tasks])
-
-
 class Podnet(Method):
     replayable = True
 
@@ -79,14 +72,11 @@ class Podnet(Method):
             "finetune": replace(train, epochs=20, lr=finetune_lr, decay="step"),
         }
 
-    @classmethod
-    def scaled(cls, setting: Setting) -> dict[str, Value]:
-        return {}
-
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.network = self.backbone(stage_relu=False, last_relu=False)
-        self.proxies = Proxies()
+        self.proxies = nn.ParameterList()
+        """One tensor per task, so that the old ones can be frozen."""
         self.scale = nn.Parameter(torch.ones(()))
 
     def grow(self) -> None:
@@ -102,7 +92,7 @@ class Podnet(Method):
         return {"head": self.logits(features), "nearest_mean": self.nearest_mean(features)}
 
     def logits(self, features: Tensor) -> Tensor:
-        return self.scale * class_scores(features, self.proxies.joined())
+        return self.scale * class_scores(features, torch.cat(list(self.proxies)))
 
     def learn(self, step: Step) -> None:
         if step.number > 1:
@@ -116,7 +106,7 @@ class Podnet(Method):
                 lambda batch: nca_loss(self.logits(batch.frozen), batch.labels),
                 data=step.remember(),
                 frozen=self.network,
-                before_update=lambda: _clamp_gradients(list(self.proxies)),
+                before_update=lambda: nn.utils.clip_grad_value_(self.proxies, LARGEST_GRADIENT),
             )
             self.scale.requires_grad_(True)
         self.nearest_mean.measure(step, self.embed)
@@ -125,8 +115,9 @@ class Podnet(Method):
     def imprint(self, step: Step) -> None:
         """A new class's proxies start at the centres of its features, as long as the old ones are on average."""
         features, labels = step.apply(self.embed, step.new), step.tensor(step.new.labels)
-        length = float(self.proxies.joined(slice(-1)).norm(dim=2).mean())
-        for label, proxies in enumerate(self.proxies[-1], self.old_classes):
+        *old, new = self.proxies
+        length = float(torch.cat(old).norm(dim=2).mean())
+        for label, proxies in enumerate(new, self.old_classes):
             proxies.copy_(length * cluster_centres(features[labels == label], len(proxies), step.rng))
 
     def train_newest(self, step: Step) -> None:
@@ -147,13 +138,9 @@ class Podnet(Method):
             self,
             loss,
             frozen=(lambda images: descriptors(step.previous.network, images)) if step.number > 1 else None,
-            before_update=lambda: _clamp_gradients(parameters),
+            before_update=lambda: nn.utils.clip_grad_value_(parameters, LARGEST_GRADIENT),
         )
 
     def work(self, step: int, images: int, exemplars: int) -> dict[str, float]:
         work = super().work(step, images, exemplars)
         return work | {"finetune": self.recipe["finetune.epochs"] * exemplars} if step > 1 else work
-
-
-def _clamp_gradients(parameters: Sequence[Tensor]) -> None:
-    nn.utils.clip_grad_value_(parameters, LARGEST_GRADIENT)

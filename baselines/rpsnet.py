@@ -22,7 +22,8 @@ from harness.api import (
     class_means,
     fractions,
 )
-from harness.baselines.path_network import UNITS, WIDTHS, PathNetwork
+
+from .path_network import UNITS, WIDTHS, PathNetwork
 
 TEMPERATURE = 2.0
 STEPS_PER_PATH = 2
