@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from harness.api import Batch, Defaults, ImageSet, Key, Schedule, Setting, Step, fractions
-from harness.baselines.linear import LinearMethod
+
+from .linear import LinearMethod
 
 
 class BiasCorrection(nn.Module):

@@ -3,8 +3,9 @@
 from torch import nn
 
 from harness.api import Defaults, Schedule, Setting, Step
-from harness.baselines.der import base_schedule
-from harness.baselines.linear import LinearMethod
+
+from .der import base_schedule
+from .linear import LinearMethod
 
 
 class Bound(LinearMethod):

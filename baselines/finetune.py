@@ -1,7 +1,8 @@
 """Fine-tuning: cross-entropy on the new classes alone, with no memory. The lower bound."""
 
 from harness.api import Step
-from harness.baselines.linear import LinearMethod
+
+from .linear import LinearMethod
 
 
 class Finetune(LinearMethod):

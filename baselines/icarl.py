@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, one_hot
 
 from harness.api import Batch, Defaults, Method, Outputs, Schedule, Setting, Setup, Step, fractions
-from harness.baselines.nearest_mean import NearestMean
+
+from .nearest_mean import NearestMean
 
 FEWEST_OUTPUTS = 100
 """The published learning rate suits a mean over this many outputs or more. A mean over ten would multiply it by ten."""

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 
 from harness.api import Batch, Defaults, Key, Method, Outputs, Schedule, Setting, Setup, Step, class_means, fractions
-from harness.baselines.nearest_mean import NearestMean
+
+from .nearest_mean import NearestMean
 
 
 class CosineHead(nn.Module):

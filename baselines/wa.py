@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from harness.api import Defaults, Key, Schedule, Setting, Step, fractions
-from harness.baselines.der import base_schedule
-from harness.baselines.linear import LinearMethod
+
+from .der import base_schedule
+from .linear import LinearMethod
 
 
 class Wa(LinearMethod):
