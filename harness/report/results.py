@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from harness.spec.protocol import LARGEST_SMALL_IMAGE
 from harness.spec.run import RunKey
 from harness.spec.schedule import Schedule
 from harness.spec.values import Overrides, Value, recorded, show
 from harness.store import Record, RunFolder, Store
 
 _MILESTONES = Schedule(epochs=1).keys("")[".milestones"]
-_SWITCHES = {"gate.tau": "gate.adjust", "gate.kd_temperature": "gate.distill"}
-"""Keys that records hold at their default while their switch is off."""
 
 
 class Stored(NamedTuple):
@@ -61,8 +60,25 @@ def agrees(record: Record, settings: Overrides) -> bool:
     return all(
         show(record.recipe[key]) == spelling(key, value)
         for key, value in settings.items()
-        if key in record.recipe and record.recipe.get(_SWITCHES.get(key, "")) is not False
+        if key in record.recipe and not _idle(key, record)
     )
+
+
+def _idle(key: str, record: Record) -> bool:
+    """Whether the record holds the key at its default because it has no effect. Mirrors the gate's `unread`."""
+    match key:
+        case "gate.tau":
+            return record.recipe.get("gate.adjust") is False
+        case "gate.kd_temperature":
+            return record.recipe.get("gate.distill") is False
+        case "gate.matching":
+            return record.recipe.get("gate.centroids") == "class" or (
+                record.recipe.get("gate.centroids") == 1 and max(record.tasks) > 1
+            )
+        case "gate.as_released":
+            size = record.protocol_fields.get("image_size") or 0
+            return size > LARGEST_SMALL_IMAGE
+    return False
 
 
 def spelling(key: str, value: Value) -> str:
