@@ -78,7 +78,9 @@ class Foster(Method):
 
     @classmethod
     def scaled(cls, setting: Setting) -> dict[str, Value]:
-        return {}
+        """Thirty epochs are too few for AutoAugment and Cutout."""
+        phases = ("base", "train", "compress") if setting.size == "small" else ()
+        return {f"{phase}.augment": "origin" for phase in phases}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
