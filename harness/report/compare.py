@@ -139,7 +139,7 @@ def _row(
 
 
 def _legend(metrics: Sequence[Metric], against: bool) -> Iterator[str]:
-    yield "Mean ± standard deviation over n runs, accuracies in %. The best mean of each column is marked."
+    yield "Mean ± standard deviation over n runs, accuracies in %. The best mean of each column is bold, or starred."
     if FORGETTING in metrics:
         yield "Forgetting: each earlier task's best top-1 less its last, mean over those tasks."
     if PARAMS in metrics or TIME in metrics:

@@ -82,11 +82,8 @@ def _text(document: Document) -> str:
 
     parts = [_one_line(document.title)]
     for grid in document.grids:
-        groups = [name if index == 0 else "" for name, run in _groups(grid) for index in range(run)]
-        headers = [
-            f"{_one_line(group)}\n" * any(groups) + _one_line(heading)
-            for group, (_, heading) in zip(groups, grid.columns, strict=True)
-        ]
+        grouped = any(group for group, _ in grid.columns)
+        headers = [f"{_one_line(group)}\n" * grouped + _one_line(heading) for group, heading in grid.columns]
         parts.append(_tabulate(grid, headers, cell, "simple"))
     footnotes = [f"[{mark}] {text}" for text, mark in document.footnotes.items()]
     parts += ["\n".join(map(_one_line, lines)) for lines in ([*document.legend, *footnotes], document.advice())]

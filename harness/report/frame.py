@@ -63,7 +63,7 @@ def export(selection: Selection) -> tuple[list[str], list[Row], list[str]]:
 
 
 def _rows(record: Record) -> Iterator[Row]:
-    run = record.key._asdict() | {"split": split(record.recipe), "finished": record.finished, "uid": record.uid}
+    run: Row = {**record.key._asdict(), "split": split(record.recipe), "finished": record.finished, "uid": record.uid}
     for step, forgotten in zip(record.steps, forgetting(record), strict=True):
         codes = [entry.code for entry in record.provenance if entry.from_step <= step.step]
         yield {

@@ -73,7 +73,7 @@ def _idle(key: str, record: Record) -> bool:
             return record.recipe.get("gate.distill") is False
         case "gate.matching":
             return record.recipe.get("gate.centroids") == "class" or (
-                record.recipe.get("gate.centroids") == 1 and max(record.tasks) > 1
+                record.recipe.get("gate.centroids") == 1 and record.protocol_fields["increment"] > 1
             )
         case "gate.as_released":
             size = record.protocol_fields.get("image_size") or 0

@@ -41,7 +41,7 @@ def paper_table(number: str, selection: Selection) -> Document:
     elsewhere = f", here on {', '.join(target.name for target in chosen)}" if chosen else ""
     document = Document(f"Table {number}: {study.summary}{elsewhere} ({view.description})")
     for targets, rows in blocks:
-        lines = []
+        lines: list[list[Text]] = []
         for variant in rows:
             entries = [_entry(view, number, target, variant, metric) for target in targets for metric in study.metrics]
             lines += _lines(document, variant, entries)

@@ -86,7 +86,8 @@ def _judge(view: View, claim: Claim, targets: Sequence[Target]) -> Finding:
     cells = [view.cell(target, variant) for target in targets for variant in claim.variants]
     groups = paired(cells)
     values = defaultdict(list)
-    for group in groups:
+    # A setting without effect, as gate.as_released on ImageNet, would hold a run against itself.
+    for group in (group for group in groups if len({run.record.key for run in group}) == len(group)):
         evidence = Evidence([run.record for run in group], partial(view.details, group[0]))
         for name, value in claim.effects(evidence).items():
             values[name].append(value)

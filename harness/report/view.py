@@ -186,7 +186,10 @@ class View:
 
     def _orphaned(self, record: Record) -> bool:
         parents = self.selection.results.by_key.get(record.parent, []) if record.parent else []
-        return bool(parents) and all(parent.record.uid != record.parent_uid for parent in parents)
+        return bool(parents) and all(
+            any(own.parent_outputs != base.outputs for own, base in zip(record.steps, parent.steps, strict=False))
+            for _, parent in parents
+        )
 
 
 def _conflict(runs: Sequence[Stored]) -> str:
