@@ -71,7 +71,11 @@ def _runs(points: Sequence[Point]) -> str:
     if "seed" in (extra := measured[0].extra):
         return ", ".join(filter(None, (str(extra.get("run", "")), f"seed {extra['seed']} (n=1)")))
     counts = sorted({point.n or 0 for point in measured})
-    return f"n={counts[0]}" + f" to {counts[-1]}" * (len(counts) > 1) + ", mean ± SD" * (counts[-1] > 1)
+    return (
+        f"n={counts[0]}"
+        + f" to {counts[-1]}" * (len(counts) > 1)
+        + ", mean\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}SD" * (counts[-1] > 1)
+    )
 
 
 def _rows(plot: Plot) -> list[Row]:

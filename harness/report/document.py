@@ -139,11 +139,18 @@ def _escape_latex(text: str) -> str:
 
 
 def _latex(document: Document) -> str:
-    lines = [r"% Needs \usepackage{booktabs}.", *(f"% {_one_line(line)}" for line in document.advice())]
+    lines = [
+        r"% Needs booktabs. With graphicx too, a wide table shrinks to fit.",
+        *(f"% {_one_line(line)}" for line in document.advice()),
+    ]
     lines += [r"\begin{table*}", r"\centering", rf"\caption{{{_escape_latex(document.title)}}}"]
-    lines += [r"\scriptsize", r"\setlength{\tabcolsep}{3pt}"]
+    lines += [r"\scriptsize", r"\setlength{\tabcolsep}{3pt}", r"\providecommand{\resizebox}[3]{#3}"]
     for grid in document.grids:
-        lines += _tabular(grid)
+        lines += [
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            *_tabular(grid),
+            r"}\par\medskip",
+        ]
     footnotes = [rf"\textsuperscript{{{mark}}}{_escape_latex(text)}" for text, mark in document.footnotes.items()]
     remarks = [*map(_escape_latex, document.legend), *footnotes, *map(_escape_latex, document.notes)]
     return "\n".join([*lines, r"\raggedright", *(rf"{line}\par" for line in remarks), r"\end{table*}", ""])
@@ -167,7 +174,7 @@ def _tabular(grid: Grid) -> list[str]:
             lines += [rf"\cmidrule(lr){{{end - run + 1}-{end}}}"] if name else []
     lines += [line(_escape_latex(heading) for _, heading in grid.columns), r"\midrule"]
     lines += [line(map(cell, row)) for row in grid.rows]
-    return [*lines, r"\bottomrule", r"\end{tabular}\par\medskip"]
+    return [*lines, r"\bottomrule", r"\end{tabular}%"]
 
 
 def _groups(grid: Grid) -> list[tuple[str, int]]:

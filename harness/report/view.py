@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from harness.report.metrics import Metric
@@ -193,16 +194,15 @@ class View:
 
 
 def _conflict(runs: Sequence[Stored]) -> str:
-    for index, (folder, record) in enumerate(runs):
-        for other_folder, other in runs[:index]:
-            faults = {
-                "were trained on different data": record.data != other.data,
-                "have different protocols of one name": record.protocol_fields != other.protocol_fields,
-                "have different recipes": record.recipe != other.recipe,
-                "are two trainings of one seed": record.seed == other.seed,
-            }
-            if fault := next((fault for fault, found in faults.items() if found), None):
-                return f"{other_folder.path} and {folder.path} {fault}. Read their stores apart, or move one away."
+    for (folder, record), (other_folder, other) in pairwise(_by_seed(runs)):
+        faults = {
+            "were trained on different data": record.data != other.data,
+            "have different protocols of one name": record.protocol_fields != other.protocol_fields,
+            "have different recipes": record.recipe != other.recipe,
+            "are two trainings of one seed": record.seed == other.seed,
+        }
+        if fault := next((fault for fault, found in faults.items() if found), None):
+            return f"{folder.path} and {other_folder.path} {fault}. Read their stores apart, or move one away."
     return ""
 
 
