@@ -127,6 +127,16 @@ def test_an_unexpected_exception_stops_no_other_job_and_leaves_its_traceback(har
     assert len(stored()["supernet", "", 1].steps) == 1
 
 
+def test_an_edit_during_a_run_does_not_relabel_the_code_that_was_loaded(harness, stored, monkeypatch):
+    source = "from harness.mctd.supernet import Supernet\nclass Mine(Supernet): ...\n"
+    for name in ("first.py", "second.py"):
+        Path(name).write_text(source)
+    run_job = process.run_job
+    monkeypatch.setattr(process, "run_job", lambda job: (run_job(job), Path("second.py").write_text(f"{source}x = 1")))
+    harness("run", *SMOKE, "--seeds", 1, "--steps", 1, "--method", "first.py", "--method", "second.py")
+    assert stored()["second.py", "", 0].digests == stored()["first.py", "", 0].digests
+
+
 @pytest.mark.parametrize(("jobs", "how"), [(1, "cancel"), (2, "cancel"), (2, "ctrl-c"), (2, "kill")])
 def test_stopping_a_run_leaves_no_process_behind(harness, jobs, how):
     write_puppet(hold=True)

@@ -12,9 +12,10 @@ import torch
 
 from harness.errors import HarnessError
 from harness.launch.graph import Failures, Graph
-from harness.launch.process import run_logged
-from harness.launch.workers import Team, stop
+from harness.launch.process import pin_code, run_logged
+from harness.launch.workers import Briefing, Team, stop
 from harness.plan import Job
+from harness.spec.methods import MethodRef
 from harness.store import Store
 from harness.train.devices import find_device
 from harness.units import counted
@@ -53,19 +54,22 @@ class Layout:
 
 def run_locally(jobs: Sequence[Job], layout: Layout) -> Failures:
     graph = Graph(jobs)
+    methods = frozenset(stage.method for job in jobs for stage in job.run.lineage())
     if layout.device != "cpu":  # On a CPU the layout sets the threads, and a resumed run must get the same.
         layout = Layout(layout.seats[: len(jobs)])
     if layout.processes > 1:
-        _run_in_pool(graph, layout)
+        _run_in_pool(graph, layout, methods)
+        return graph.failures
+    pin_code(methods)
     while job := graph.take():
         _finish(graph, job, run_logged(replace(job, device=layout.device), bar=True))
     return graph.failures
 
 
-def _run_in_pool(graph: Graph, layout: Layout) -> None:
+def _run_in_pool(graph: Graph, layout: Layout, methods: frozenset[MethodRef]) -> None:
     threads = max(1, torch.get_num_threads() // (1 if os.environ.get("OMP_NUM_THREADS") else layout.processes))
     with TemporaryDirectory() as scratch:
-        teams = [Team(devices, threads, Path(scratch)) for devices in layout.seats]
+        teams = [Team(devices, Briefing(methods, threads, Path(scratch))) for devices in layout.seats]
         try:
             while graph.busy:
                 for team in teams:

@@ -5,7 +5,7 @@ import socket
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -17,6 +17,8 @@ from torch import distributed
 from harness.errors import HarnessError
 from harness.launch.status import START_MARK
 from harness.plan import Job
+from harness.spec.digest import code_digest
+from harness.spec.methods import MethodRef, load_method
 from harness.store import Store
 from harness.train.devices import find_device
 from harness.train.runner import run_job
@@ -38,11 +40,19 @@ def join_ranks(device_name: str, rank: int, ranks: int, meeting_file: Path) -> N
         torch.cuda.set_device(device)
     distributed.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        store=distributed.FileStore(str(meeting_file), ranks),
+        init_method=f"file://{meeting_file}",
         rank=rank,
         world_size=ranks,
         timeout=_RANK_TIMEOUT,
     )
+
+
+def pin_code(methods: Iterable[MethodRef]) -> None:
+    """Loads and digests each method at one moment, so that an edit hours later cannot give old code a new digest."""
+    for method in methods:
+        with suppress(Exception):  # That method's own jobs report it.
+            load_method(method)
+            code_digest(method)
 
 
 def explain(error: Exception, details: TextIO) -> str:

@@ -3,10 +3,9 @@
 import os
 import shutil
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
-import harness
-from harness import baselines, protocols
 from harness.provenance import COMMIT_FILE, git_commit
 from harness.spec.digest import method_files
 from harness.spec.methods import MethodRef
@@ -14,7 +13,7 @@ from harness.spec.orders import is_order_file
 from harness.spec.run import Run
 
 # Three folders in a checkout; in a wheel the first holds the others.
-_PACKAGES = {module.__name__: Path(str(module.__file__)).parent for module in (harness, baselines, protocols)}
+_PACKAGES = ("harness", "harness.baselines", "harness.protocols")
 
 
 class Snapshot:
@@ -22,7 +21,8 @@ class Snapshot:
         """`folder` is to come first on the jobs' PYTHONPATH."""
         self._folder = folder
         self._copies: dict[Path, Path] = {}
-        for name, source in _PACKAGES.items():
+        for name in _PACKAGES:
+            source = Path(import_module(name).__path__[0])
             for parent, folders, files in os.walk(source):
                 folders[:] = [child for child in folders if child != "__pycache__" and not child.startswith(".")]
                 for file in (Path(parent, file) for file in files if not file.startswith(".")):

@@ -75,7 +75,7 @@ def _from_slurm(batch: Batch, ticket: Ticket, queue: Queue | None, attempt: Atte
         return None
     if ticket.cancelled:
         return Status("cancelled", progress=progress)
-    if cause := batch.error(ticket.job):
+    if not (entry and entry.state == "CANCELLED") and (cause := batch.error(ticket.job)):
         return Status("failed", cause, progress)
     if queue is None:
         return Status("running" if attempt and attempt.state == "running" else "submitted", progress=progress)

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -18,17 +18,27 @@ import torch
 from tqdm import tqdm
 
 from harness.launch import QUIET_RANKS
-from harness.launch.process import explain, join_ranks, run_logged
+from harness.launch.process import explain, join_ranks, pin_code, run_logged
 from harness.plan import Job
+from harness.spec.methods import MethodRef
 
 GRACE_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What all workers of a pool are told."""
+
+    methods: frozenset[MethodRef]
+    threads: int
+    scratch: Path
 
 
 class Team:
     """The processes that train one job at a time: one for each of `devices`. They start with the first job."""
 
-    def __init__(self, devices: Sequence[str], threads: int, scratch: Path) -> None:
-        self._devices, self._threads, self._scratch = devices, threads, scratch
+    def __init__(self, devices: Sequence[str], briefing: Briefing) -> None:
+        self._devices, self._briefing = devices, briefing
         self._workers: dict[Connection, BaseProcess] = {}
         self.job: Job | None = None
         self.awaited: list[Connection] = []
@@ -54,7 +64,7 @@ class Team:
         return cause
 
     def _start(self) -> None:
-        context, meeting = multiprocessing.get_context("spawn"), self._scratch / uuid4().hex
+        context, meeting = multiprocessing.get_context("spawn"), self._briefing.scratch / uuid4().hex
         if len(self._devices) > 1:
             os.environ.setdefault(*QUIET_RANKS)
         # Workers inherit this. Ctrl-C reaches the whole process group, and only the parent is to act on it.
@@ -62,7 +72,7 @@ class Team:
         try:
             for rank in range(len(self._devices)):
                 ours, theirs = context.Pipe()
-                worker = context.Process(target=_serve, args=(theirs, self._devices, rank, self._threads, meeting))
+                worker = context.Process(target=_serve, args=(theirs, self._devices, rank, self._briefing, meeting))
                 worker.start()
                 theirs.close()
                 self._workers[ours] = worker
@@ -94,16 +104,17 @@ def stop(teams: Sequence[Team]) -> None:
 def _describe_death(exit_code: int) -> str:
     if exit_code >= 0:
         return f"Its process ended with exit code {exit_code}."
-    hint = " If memory ran out, lower --jobs." if -exit_code == signal.SIGKILL else ""
-    return f"Its process was killed by {signal.Signals(-exit_code).name}.{hint}"
+    name = signal.Signals(-exit_code).name
+    return f"Its process was killed by {name}." + (" If memory ran out, lower --jobs." if name == "SIGKILL" else "")
 
 
-def _serve(pipe: Connection, devices: Sequence[str], rank: int, threads: int, meeting: Path) -> None:
+def _serve(pipe: Connection, devices: Sequence[str], rank: int, briefing: Briefing, meeting: Path) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    torch.set_num_threads(threads)
+    torch.set_num_threads(briefing.threads)
     tqdm.set_lock(threading.RLock())  # Its own lock is a named semaphore, which a killed worker would leak.
     try:
+        pin_code(briefing.methods)
         if len(devices) > 1:
             join_ranks(devices[rank], rank, len(devices), meeting)
         while True:
