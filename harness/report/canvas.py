@@ -16,10 +16,12 @@ from harness.report.points import Point
 from harness.spec.values import show_overrides
 
 COLUMN_INCHES = 3.3
-_STYLE = {
-    **sns.axes_style("whitegrid"),
+_FONT_SIZES = {
     **dict.fromkeys(("font.size", "axes.labelsize", "figure.titlesize"), 8),
     **dict.fromkeys(("xtick.labelsize", "ytick.labelsize", "legend.fontsize"), 7),
+}
+_STYLE = {
+    **sns.axes_style("whitegrid"),
     "font.sans-serif": ["DejaVu Sans"],
     "grid.color": "0.92",
     "lines.linewidth": 1.2,
@@ -41,8 +43,12 @@ _STYLE = {
 def save(plot: Plot, folder: Path, *, title: bool = True, width: float | None = None) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     pdf, png, csv = (folder / f"{plot.name}.{suffix}" for suffix in ("pdf", "png", "csv"))
-    with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = draw(plot, title, width)
+    columns = min(len(plot.panels), 2 if width is None or width >= 5.5 else 1)
+    inches = width / columns if width else COLUMN_INCHES
+    # Legends are laid out for a column, so a narrower panel needs smaller type.
+    fonts = {name: size * min(1, inches / COLUMN_INCHES) for name, size in _FONT_SIZES.items()}
+    with mpl.rc_context({**_STYLE, **fonts}):  # type: ignore[arg-type]
+        figure = _draw(plot, title, columns, inches)
         figure.savefig(pdf, metadata={"CreationDate": None})
         figure.savefig(png, dpi=250)
     rows = _rows(plot)
@@ -50,19 +56,17 @@ def save(plot: Plot, folder: Path, *, title: bool = True, width: float | None = 
     return [pdf, png, csv]
 
 
-def draw(plot: Plot, title: bool, width: float | None) -> Figure:
+def _draw(plot: Plot, title: bool, columns: int, inches: float) -> Figure:
     drawing, count = DRAWINGS[plot.kind], len(plot.panels)
-    columns = min(count, 2 if width is None or width >= 5.5 else 1)
     rows = math.ceil(count / columns)
-    inches = width / columns if width else COLUMN_INCHES
-    figure = Figure((columns * inches, rows * drawing.aspect * max(inches, COLUMN_INCHES)), layout="constrained")
+    figure = Figure((columns * inches, rows * drawing.aspect * inches), layout="constrained")
     panels = figure.subfigures(rows, columns, squeeze=False).flat
     for panel, (protocol, points) in zip(panels, plot.panels.items(), strict=False):
         drawing.draw(panel, points, drawing.x)
         # Without a title, panels still need telling apart, and validation must never pass for test.
         brief = [protocol] * (count > 1) + ["validation"] * (plot.view.split != "test")
         if text := ", ".join([protocol, plot.view.description, _runs(points)] if title else brief):
-            panel.suptitle(textwrap.fill(text, int(inches * 15)))
+            panel.suptitle(textwrap.fill(text, int(max(inches, COLUMN_INCHES) * 15)))
     return figure
 
 
