@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib as mpl
 import seaborn as sns
@@ -16,11 +17,11 @@ from harness.report.points import Point
 from harness.spec.values import show_overrides
 
 COLUMN_INCHES = 3.3
-_FONT_SIZES = {
+_FONT_SIZES: dict[Any, float] = {
     **dict.fromkeys(("font.size", "axes.labelsize", "figure.titlesize"), 8),
     **dict.fromkeys(("xtick.labelsize", "ytick.labelsize", "legend.fontsize"), 7),
 }
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     **sns.axes_style("whitegrid"),
     "font.sans-serif": ["DejaVu Sans"],
     "grid.color": "0.92",
@@ -47,7 +48,7 @@ def save(plot: Plot, folder: Path, *, title: bool = True, width: float | None = 
     inches = width / columns if width else COLUMN_INCHES
     # Legends are laid out for a column, so a narrower panel needs smaller type.
     fonts = {name: size * min(1, inches / COLUMN_INCHES) for name, size in _FONT_SIZES.items()}
-    with mpl.rc_context({**_STYLE, **fonts}):  # type: ignore[arg-type]
+    with mpl.rc_context(_STYLE | fonts):
         figure = _draw(plot, title, columns, inches)
         figure.savefig(pdf, metadata={"CreationDate": None})
         figure.savefig(png, dpi=250)
