@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -72,7 +73,7 @@ def random_feed(images, classes, device):
 
 
 def training_speed(name, step, images, epochs, device, settings=None, on_epoch=None):
-    """Of the first phase of `step`, augmentation and frozen branches included: the median of all epochs but the first."""
+    """Of the first phase of `step`, augmentation and frozen branches included: the median epoch after the first."""
     use_device(device)
     protocol = load_protocol("cifar100_b0s10" if step <= 10 else "cifar100_b0s50")
     run = resolve(protocol, MethodRef(name), "paper", 0, settings or {})
@@ -92,10 +93,8 @@ def training_speed(name, step, images, epochs, device, settings=None, on_epoch=N
         feed, data = random_feed(images, method.classes, device)
         context = StepContext(method, feed, (0,), 20, Checkpoint(lambda tensors, note: None), log_epoch)
         times.append(time.perf_counter())
-        try:
+        with suppress(_Enough):
             method.learn(Step(context, data, data[:0], None, parent))
-        except _Enough:
-            pass
     first, *later = (end - start for start, end in pairwise(times))
     phase = "gate" if parent else "train"
     trained = images - images % run.recipe[f"{phase}.batch_size"] if run.recipe[f"{phase}.drop_last"] else images

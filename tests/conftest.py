@@ -30,15 +30,15 @@ def _private_folders(tmp_path_factory):
         yield
 
 
-def invoke(*arguments, fails=False):
-    """The output of a `harness` command, run in this process. `run` is local and on the CPU unless it says otherwise."""
+def invoke(*arguments, fails=False, input=None):
+    """The output of a `harness` command, run in this process. `run` is local and on the CPU by default."""
     from harness.cli import main
 
     arguments = [str(argument) for argument in arguments]
     if arguments[0] == "run":
         arguments[1:1] = ["--executor", "local", "--device", "cpu"]
-    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
-    assert (result.exit_code != 0) == fails, result.output
+    result = CliRunner().invoke(main, arguments, input=input, catch_exceptions=False)
+    assert fails is None or (result.exit_code != 0) == fails, result.output
     return result.output
 
 

@@ -43,11 +43,12 @@ def show(
     protocol: str | None, method: str | None, scale: str | None, seed: int, settings: tuple[str, ...], results: Path
 ) -> None:
     """Print one run's resolved recipe, provenance and per-step accuracies."""
+    from harness.spec.values import one_setting
     from harness.spec.values import show as show_value
     from harness.store import Store
     from harness.store.lookup import find_run
 
-    folder, record = find_run(Store(results), protocol, method, scale, seed, settings)
+    folder, record = find_run(Store(results), protocol, method, scale, seed, one_setting(settings))
     about = {
         "run": record.key,
         "state": folder.state(record),

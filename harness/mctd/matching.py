@@ -34,7 +34,8 @@ class Matcher:
 
     def __init__(self, tasks: Sequence[int], centroids: Sequence[int]) -> None:
         self._tasks, self._centroids = tasks, centroids
-        self._start_epoch()
+        self._latest = np.full(sum(tasks), -1)
+        self._changes = self._chances = 0
 
     def __call__(self, similarities: NDArray[np.floating]) -> Indices:
         assignment = match(similarities, self._tasks, self._centroids)
@@ -47,12 +48,8 @@ class Matcher:
 
     def epoch_stats(self) -> dict[str, float]:
         stats = {"matching_changes": self._changes / self._chances} if self._chances else {}
-        self._start_epoch()
+        self._latest[:], self._changes, self._chances = -1, 0, 0
         return stats
-
-    def _start_epoch(self) -> None:
-        self._latest = np.full(sum(self._tasks), -1)
-        self._changes = self._chances = 0
 
 
 def matchable_batches(

@@ -4,13 +4,16 @@ import ast
 from collections.abc import Iterator
 from functools import cache
 from hashlib import sha256
+from importlib import resources
 from pathlib import Path
 
-from harness import baselines
 from harness.spec.methods import METHODS, MethodRef
 
 _PACKAGE = Path(__file__).parent.parent
-_METHOD_PACKAGES = {"harness.baselines": Path(baselines.__file__).parent, "harness.mctd": _PACKAGE / "mctd"}
+_METHOD_PACKAGES = {
+    "harness.baselines": Path(str(resources.files("harness.baselines"))),
+    "harness.mctd": _PACKAGE / "mctd",
+}
 _SHARED = ("data/*.py", "train/*.py", "spec/protocol.py", "spec/schedule.py")
 
 

@@ -17,7 +17,7 @@ _SEEDED = re.compile(r"seed(\d{1,9})")
 @cache
 def published_orders(dataset: str | Path) -> list[list[int]]:
     entries = json.loads((PROTOCOLS_FOLDER / "class_orders.json").read_text(encoding="utf-8"))
-    return entries[dataset]["orders"] if dataset in entries else []  # type: ignore[no-any-return]
+    return entries[dataset]["orders"] if dataset in entries else []
 
 
 def is_order_file(choice: str) -> bool:

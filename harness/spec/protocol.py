@@ -5,15 +5,15 @@ import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from harness import protocols
 from harness.errors import HarnessError, unknown
 
 Family = Literal["digits", "cifar", "imagenet100_b0", "imagenet100_b50", "imagenet1000"]
 
-PROTOCOLS_FOLDER = Path(protocols.__file__).parent
+PROTOCOLS_FOLDER = Path(str(files("harness.protocols")))
 LARGEST_SMALL_IMAGE = 64
 IMAGE_SIZES = range(8, 1025)
 
@@ -26,7 +26,7 @@ class DatasetFacts(NamedTuple):
 
 
 DATASETS = {
-    "digits": DatasetFacts(10, 8, 1_437, 360),
+    "digits": DatasetFacts(10, 8, 1_442, 355),
     "cifar100": DatasetFacts(100, 32, 50_000, 10_000),
     "imagenet100": DatasetFacts(100, 224, 129_395, 5_000),
     "imagenet1000": DatasetFacts(1000, 224, 1_281_167, 50_000),

@@ -52,6 +52,13 @@ def parse_settings(settings: Iterable[str]) -> list[dict[str, Value]]:
     return [dict(zip(sweeps, values, strict=True)) for values in product(*sweeps.values())]
 
 
+def one_setting(settings: Iterable[str]) -> dict[str, Value]:
+    first, *others = parse_settings(settings)
+    if others:
+        raise HarnessError("This command takes one run, so --set takes one value for each key.")
+    return first
+
+
 @dataclass(frozen=True)
 class Key:
     """A recipe key: its default, and the values that it accepts.

@@ -41,8 +41,9 @@ class RunFolder:
     def weights_steps(self) -> list[int]:
         return sorted(int(path.stem.partition("-")[2]) for path in self.path.glob("tensors/weights-*.safetensors"))
 
-    def tensor_files(self) -> list[Path]:
-        return sorted(self.path.glob("tensors/*"))
+    def weights_files(self) -> list[Path]:
+        """All tensors but the test outputs, which are small and let another ζ be scored."""
+        return sorted(set(self.path.glob("tensors/*")) - set(self.path.glob("tensors/outputs-*")))
 
     @property
     def log_file(self) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 from harness.errors import HarnessError, unknown
 from harness.spec.recipe import SCALES
 from harness.spec.run import RunKey
-from harness.spec.values import Overrides, parse_settings, recorded
+from harness.spec.values import Overrides, recorded
 from harness.store.folders import RunFolder, Store
 from harness.store.record import Record
 
@@ -23,13 +23,14 @@ def with_descendants(keys: set[RunKey], records: Sequence[Record]) -> set[RunKey
     return keys
 
 
+def is_protocol(record: Record, name_or_file: str) -> bool:
+    return record.protocol in (name_or_file, Path(name_or_file).stem)
+
+
 def find_run(
-    store: Store, protocol: str | None, method: str | None, scale: str | None, seed: int, settings: Sequence[str]
+    store: Store, protocol: str | None, method: str | None, scale: str | None, seed: int, wanted: Overrides
 ) -> tuple[RunFolder, Record]:
     """The one run so described. Left out, the method is MCTD or the only one, and the scale is the highest."""
-    wanted, *others = parse_settings(settings)
-    if others:
-        raise HarnessError("This command takes one run, so --set takes one value for each key.")
     stored, damaged = store.read()
     keys = {key for _, record in stored for key in record.recipe}
     if stored and (strange := wanted.keys() - keys):
@@ -37,7 +38,7 @@ def find_run(
     found = [
         (folder, record)
         for folder, record in stored
-        if (not protocol or record.protocol in (protocol, Path(protocol).stem))
+        if (not protocol or is_protocol(record, protocol))
         and (not method or record.method == Path(method).name)
         and scale in (None, record.scale)
         and record.seed == seed

@@ -45,8 +45,13 @@ def checksum_of(tensors: Mapping[str, torch.Tensor]) -> int:
     for name, tensor in sorted(tensors.items()):
         checksum = crc32(json.dumps([name, tensor.shape]).encode(), checksum)
         if tensor.numel():
-            checksum = crc32(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data, checksum)
+            checksum = crc32(_flat(tensor).view(torch.uint8).numpy().data, checksum)
     return checksum
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.cpu().reshape(-1)
+    return flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
 
 
 def prefixed(prefix: str, tensors: Mapping[str, torch.Tensor]) -> Tensors:

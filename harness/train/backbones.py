@@ -58,7 +58,7 @@ class ConvNorm(nn.Module):
     def fold(self) -> None:
         if self.norm is not None:
             fused = nn.utils.fuse_conv_bn_eval(self.conv, self.norm)
-            self.conv, self.norm = fused.to(Network.precision).to(memory_format=torch.channels_last), None  # type: ignore[call-overload]
+            self.conv, self.norm = fused.to(Network.precision).to(memory_format=torch.channels_last), None
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.norm is None and self.relu and x.is_cuda and not x.requires_grad:

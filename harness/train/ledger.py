@@ -96,6 +96,9 @@ def _starting_record(job: Job, folder: RunFolder, wanted: Record, say: Say) -> R
         if stored and len(intact.steps) < len(stored.steps):
             say(f"the weights of step {len(stored.steps)} are damaged; going on from step {len(intact.steps) + 1}")
         stored = replace(intact, provenance=(stored or intact).provenance)
+        for step in folder.weights_steps():
+            if step > len(stored.steps):
+                folder.weights_file(step).unlink()
     if stored is None or not has_work(folder, stored):
         return wanted
     parent = Store(job.results).folder(job.run.parent.key).record() if job.run.parent else None

@@ -128,7 +128,8 @@ class Method(nn.Module, ABC):
 
     def outputs(self, images: Tensor, parent: Any) -> Outputs:
         """What `forward` returns, by name. Override it if inference needs the networks of `parent`, the stored one."""
-        return named_outputs(self(images))
+        outputs = self(images)
+        return {"logits": outputs} if isinstance(outputs, Tensor) else outputs
 
     def rules(self, outputs: Outputs, parent_outputs: Outputs) -> Iterable[tuple[str, Tensor]]:
         """Class scores under each inference rule, the tables' one first, from what `forward` returned."""
@@ -146,9 +147,3 @@ class Method(nn.Module, ABC):
 def add_task(method: Method) -> None:
     method.tasks = method.setup.planned_tasks[: len(method.tasks) + 1]
     method.grow()
-
-
-def named_outputs(outputs: Tensor | Outputs) -> Outputs:
-    named = {"logits": outputs} if isinstance(outputs, Tensor) else outputs
-    # A slice of a wider head has strides under which the store cannot read its bytes.
-    return {name: tensor.contiguous() for name, tensor in named.items()}

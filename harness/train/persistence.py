@@ -3,9 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torch import nn
+
 from harness.errors import HarnessError
 from harness.train.method import Method
-from harness.train.weights import step_state
+from harness.train.weights import branches_of, step_state
+
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 @contextmanager
@@ -21,11 +25,20 @@ def only_values_change(method: Method) -> Iterator[None]:
 
 
 def _structure(method: Method) -> dict[str, object]:
-    plain = {name: _outline(value) for name, value in vars(method).items() if name != "training"}
-    plain.pop("_non_persistent_buffers_set")
-    hidden = {"_parameters", "_buffers", "_modules"}
-    shapes = {name: tensor.shape for name, tensor in step_state(method).items()}
-    return {name: outline for name, outline in plain.items() if name not in hidden} | shapes
+    frozen = set(map(id, branches_of(method).values()))
+    plain = {name: _outline(value) for name, value in _attributes(method, "", frozen)}
+    return plain | {name: tensor.shape for name, tensor in step_state(method).items()}
+
+
+def _attributes(module: nn.Module, prefix: str, skipped: set[int]) -> Iterator[tuple[str, object]]:
+    """Private attributes count only on the method itself: torch's modules keep their caches in them."""
+    for name, value in vars(module).items():
+        if name not in _TORCHS_OWN and not (prefix and name.startswith("_")):
+            yield prefix + name, value
+    for name, child in module.named_children():
+        # Training on several GPUs swaps the BatchNorm layers for synchronised ones.
+        if id(child) not in skipped and not isinstance(child, nn.modules.batchnorm._BatchNorm):
+            yield from _attributes(child, f"{prefix}{name}.", skipped)
 
 
 def _outline(value: object) -> object:

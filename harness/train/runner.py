@@ -103,7 +103,7 @@ class _Stage:
         quota = exemplar_quota(self._run, method.classes)
         context = StepContext(method, self._train_feed, place, quota, checkpoint, self._log_epoch)
         new = self._train.of_classes(method.old_classes, method.classes)
-        step = Step(context, new, self._memory, previous, parent and parent.method)
+        step = Step(context, new, self._memory, previous, parent.method if parent else None)
         with only_values_change(method):
             method.learn(step)
         freeze_branches(method.eval())
@@ -116,7 +116,7 @@ class _Stage:
             write_tensors(ledger.folder.outputs_file(number), outputs)
             if parent and (details := describe(method, parent.method, outputs, self._test_feed, self._seen_test())):
                 ledger.folder.add_details(details)
-            save_step(ledger.folder, method, self._memory.ids, ledger.record)
+            save_step(ledger.folder, method, self._memory.ids, self._train_feed.dataset, ledger.record)
         ledger.commit()
         return result
 

@@ -4,10 +4,13 @@ A finished branch is written only with the step that trained it. So a method wit
 and any other only its latest. Each file also holds the record so far, from which a damaged record is rebuilt.
 """
 
+from contextlib import suppress
+from dataclasses import asdict
+
 import torch
 from torch import Tensor
 
-from harness.data.dataset import Indices
+from harness.data.dataset import Dataset, Indices
 from harness.errors import HarnessError
 from harness.spec.methods import load_method
 from harness.spec.recipe import Setting
@@ -53,10 +56,17 @@ def _without_children(method: Method, names: dict[str, Branches]) -> dict[str, T
     return state
 
 
-def save_step(folder: RunFolder, method: Method, memory: Indices, record: Record) -> None:
+def save_step(folder: RunFolder, method: Method, memory: Indices, dataset: Dataset, record: Record) -> None:
     step = len(method.tasks)
     tensors = prefixed("method", step_state(method)) | {"memory": torch.from_numpy(memory)}
-    write_tensors(folder.weights_file(step), tensors, {"record": record.to_json()})
+    tensors["normalisation"] = torch.tensor([dataset.mean, dataset.std])
+    note = {
+        "record": record.to_json(),
+        "setting": asdict(method.setup.setting),
+        "image_size": method.setup.image_size,
+        "needs_earlier": bool(branches_of(method)),
+    }
+    write_tensors(folder.weights_file(step), tensors, note)
     folder.checkpoint_file.unlink(missing_ok=True)
     if not branches_of(method):
         # Until the run is finished, the step before is the way back from a damaged file.
@@ -81,11 +91,21 @@ def load_step(folder: RunFolder, method: Method, step: int, device: torch.device
     return tensors["memory"].numpy()
 
 
+def stored_setup(folder: RunFolder, step: int) -> tuple[Setup, Tensor]:
+    """What building the stored method takes, without its dataset; and the channel means and standard deviations."""
+    tensors, note = read_tensors(folder.weights_file(step))
+    record = Record.from_json(note["record"])
+    setup = Setup(record.recipe, Setting(**note["setting"]), note["image_size"], tuple(record.tasks))
+    return setup, tensors["normalisation"]
+
+
 def record_in_weights(folder: RunFolder) -> Record | None:
-    """The record as of the latest step whose file is intact."""
-    for step in reversed(folder.weights_steps()):
-        try:
-            return Record.from_json(read_tensors(folder.weights_file(step))[1]["record"])
-        except DamagedError:
-            continue
-    return None
+    """The record as of the latest step that can be loaded."""
+    latest, loadable = None, {0}
+    for step in folder.weights_steps():
+        with suppress(DamagedError):
+            _, note = read_tensors(folder.weights_file(step))
+            if step - 1 in loadable or not note["needs_earlier"]:
+                latest = note["record"]
+                loadable.add(step)
+    return Record.from_json(latest) if latest else None
