@@ -97,6 +97,7 @@ def fresh_record(run: Run, dataset: "Dataset") -> Record:
         overrides=dict(run.overrides),
         seed=run.seed,
         recipe=dict(run.recipe),
+        unread=list(run.unread),
         identity=run.identity(dataset.fingerprint, order),
         data=dataset.fingerprint,
         protocol_fields=fields | {"dataset": Path(protocol.dataset).name},

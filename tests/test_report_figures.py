@@ -112,7 +112,16 @@ def test_reports_find_the_run_that_each_request_resolves_to(tmp_path, name):
     ]  # Fixed matching refuses 5 centroids for 10 classes.
     runs = [resolve(protocol, find_method(method), "smoke", 0, settings) for method, settings in asked]
     for run in runs:
-        plant(tmp_path, run.method.name, 50.0, protocol=name, scale="smoke", overrides=run.overrides, recipe=run.recipe)
+        plant(
+            tmp_path,
+            run.method.name,
+            50.0,
+            protocol=name,
+            scale="smoke",
+            overrides=run.overrides,
+            recipe=run.recipe,
+            unread=list(run.unread),
+        )
     results = Selection([tmp_path]).results
     for (method, settings), run in zip(asked, runs, strict=True):
         assert settings.keys() <= run.recipe.keys()

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 from harness.errors import HarnessError
 from harness.report.document import Row
 from harness.report.metrics import forgetting
-from harness.report.results import agrees, split
+from harness.report.results import split
 from harness.report.selection import Selection
 from harness.report.variants import MCTD, plain
 from harness.store import Record
+from harness.store.lookup import agrees
 
 if TYPE_CHECKING:
     import pandas as pd

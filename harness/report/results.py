@@ -5,13 +5,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.spec.protocol import LARGEST_SMALL_IMAGE
 from harness.spec.run import RunKey
-from harness.spec.schedule import Schedule
-from harness.spec.values import Overrides, Value, recorded, show
+from harness.spec.values import Overrides
 from harness.store import Record, RunFolder, Store
-
-_MILESTONES = Schedule(epochs=1).keys("")[".milestones"]
+from harness.store.lookup import has_settings
 
 
 class Stored(NamedTuple):
@@ -48,42 +45,7 @@ class Results:
 
     def matching(self, protocol: str, method: str, settings: Overrides) -> list[Stored]:
         """The runs, at any scale, that `harness run` would make from exactly these settings."""
-        return [
-            run
-            for run in self._by_method.get((protocol, method), [])
-            if run.record.overrides.keys() <= settings.keys() and agrees(run.record, settings)
-        ]
-
-
-def agrees(record: Record, settings: Overrides) -> bool:
-    """Whether each of the settings that affects the run has that value in it."""
-    return all(
-        show(record.recipe[key]) == spelling(key, value)
-        for key, value in settings.items()
-        if key in record.recipe and not _idle(key, record)
-    )
-
-
-def _idle(key: str, record: Record) -> bool:
-    """Whether the record holds the key at its default because it has no effect. Mirrors the gate's `unread`."""
-    match key:
-        case "gate.tau":
-            return record.recipe.get("gate.adjust") is False
-        case "gate.kd_temperature":
-            return record.recipe.get("gate.distill") is False
-        case "gate.matching":
-            return record.recipe.get("gate.centroids") == "class" or (
-                record.recipe.get("gate.centroids") == 1 and record.protocol_fields["increment"] > 1
-            )
-        case "gate.as_released":
-            size = record.protocol_fields.get("image_size") or 0
-            return size > LARGEST_SMALL_IMAGE
-    return False
-
-
-def spelling(key: str, value: Value) -> str:
-    """Values are compared as text, where true is not 1."""
-    return show(_MILESTONES.check(key, value) if key.endswith(".milestones") else recorded(key, value))
+        return [run for run in self._by_method.get((protocol, method), []) if has_settings(run.record, settings)]
 
 
 def split(settings: Overrides) -> str:

@@ -9,12 +9,13 @@ from functools import cached_property
 from pathlib import Path
 
 from harness.errors import HarnessError, unknown
-from harness.report.results import Results, spelling
+from harness.report.results import Results
 from harness.report.variants import MCTD, Variant
 from harness.spec.methods import METHODS, find_method
 from harness.spec.protocol import Protocol, builtin_ids, find_protocols, load_protocol
 from harness.spec.run import method_keys
 from harness.spec.values import Overrides, parse_settings, show
+from harness.store.lookup import spelling
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ class Run:
     overrides: Overrides
     order: str
     """The `order` key as typed; the recipe holds only a file's name."""
+    unread: tuple[str, ...] = ()
     parent: "Run | None" = None
     readout: bool = False
     """Whether this stage only rescores what its parent stored, as for another ζ."""
@@ -106,10 +107,11 @@ def resolve(protocol: Protocol, method: MethodRef, scale: str, seed: int, settin
     given = {name: keys[name].check(name, value) for name, value in settings.items() if name in keys}
     recipe = defaults | {name: recorded(name, value) for name, value in given.items()}
     setting = Setting.of(protocol, scale)
-    recipe |= {name: defaults[name] for name in method_class.unread(recipe, setting)}
+    unread = tuple(method_class.unread(recipe, setting))
+    recipe |= {name: defaults[name] for name in unread}
     method_class.check(recipe, setting)
     overrides = {name: value for name, value in sorted(recipe.items()) if value != defaults[name]}
-    run = Run(protocol, method, scale, seed, recipe, overrides, str(given.get("order", defaults["order"])))
+    run = Run(protocol, method, scale, seed, recipe, overrides, str(given.get("order", defaults["order"])), unread)
     if overrides.keys() & method_class.readout_keys:
         trained = {name: value for name, value in given.items() if name not in method_class.readout_keys}
         return replace(run, parent=resolve(protocol, method, scale, seed, trained), readout=True)

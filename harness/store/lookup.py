@@ -1,26 +1,31 @@
 """Finding stored runs by what users call them."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from harness.errors import HarnessError, unknown
 from harness.spec.recipe import SCALES
-from harness.spec.run import RunKey
-from harness.spec.values import Overrides, recorded
+from harness.spec.schedule import Schedule
+from harness.spec.values import Overrides, Value, recorded, show
 from harness.store.folders import RunFolder, Store
 from harness.store.record import Record
 
+_MILESTONES = Schedule(epochs=1).keys("")[".milestones"]
+
+
+def spelling(key: str, value: Value) -> str:
+    """Values are compared as text, where true is not 1."""
+    return show(_MILESTONES.check(key, value) if key.endswith(".milestones") else recorded(key, value))
+
+
+def agrees(record: Record, settings: Overrides) -> bool:
+    """Whether each of the settings that affects the run has that value in it."""
+    read = (key for key in settings if key in record.recipe and key not in record.unread)
+    return all(show(record.recipe[key]) == spelling(key, settings[key]) for key in read)
+
 
 def has_settings(record: Record, settings: Overrides) -> bool:
-    """Whether `record` is the run that `settings` give. Keys that it does not read are ignored."""
-    agrees = all(record.recipe[key] == recorded(key, value) for key, value in settings.items() if key in record.recipe)
-    return agrees and record.overrides.keys() <= settings.keys()
-
-
-def with_descendants(keys: set[RunKey], records: Sequence[Record]) -> set[RunKey]:
-    while children := {record.key for record in records if record.parent in keys} - keys:
-        keys = keys | children
-    return keys
+    """Whether `record` is the run that `harness run` makes from exactly these settings."""
+    return record.overrides.keys() <= settings.keys() and agrees(record, settings)
 
 
 def is_protocol(record: Record, name_or_file: str) -> bool:

@@ -62,6 +62,8 @@ class Record:
     overrides: dict[str, Value]
     seed: int
     recipe: dict[str, Value]
+    unread: list[str] = field(default_factory=list)
+    """Recipe keys that have no effect, given the other values."""
     identity: str
     data: str
     """The dataset's fingerprint."""

@@ -19,7 +19,7 @@ Function = Callable[[Tensor], Any]
 
 # In pixels. A CPU is fastest on what fits its cache, a GPU on what fills it.
 _CHUNK = {"cpu": 2**22, "cuda": 2**26}
-_INFERENCE_BATCH = {"cpu": 2**17, "cuda": 2**22}
+_INFERENCE_BATCH = {"cpu": 2**16, "cuda": 2**22}
 
 
 class Load(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,12 @@ from harness.train.feed import each
 from harness.train.network import compiling
 
 _WARM_UP_UPDATES = 2
+
+
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """One for all phases, since the allocator keeps memory apart by stream."""
+    return torch.cuda.Stream(device)
 
 
 class _HostCall(NamedTuple):
@@ -28,7 +35,7 @@ class ReplayedUpdate:
 
     def __init__(self, update: Callable[[Batch], None], batch_size: int, *, compiled: bool) -> None:
         self._update, self._batch_size, self._compiled = update, batch_size, compiled
-        self._stream = torch.cuda.Stream()
+        torch.cuda.empty_cache()  # Nothing else frees the memory of earlier phases' graphs.
         self._pool = torch.cuda.graph_pool_handle()
         self._warm_ups = 0
         self._static: Batch | None = None
@@ -58,7 +65,7 @@ class ReplayedUpdate:
 
     def _on_side_stream(self, function: Callable[[Batch], None], batch: Batch) -> None:
         torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream), compiling(self._compiled):
+        with torch.cuda.stream(_side_stream(torch.cuda.current_device())), compiling(self._compiled):
             function(batch)
         torch.cuda.synchronize()
 

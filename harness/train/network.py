@@ -50,6 +50,8 @@ def _compiled() -> Callable[..., Any]:
     except Exception as error:
         print(f"torch.compile is unavailable ({type(error).__name__}); running eagerly.", file=sys.stderr)
         return _in_precision
+    # One process may train many methods and batch sizes, and past the limit torch would stop compiling.
+    torch._dynamo.config.recompile_limit = 64
     return torch.compile(_in_precision, dynamic=False)
 
 
