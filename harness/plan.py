@@ -13,6 +13,7 @@ from harness.spec.protocol import Protocol
 from harness.spec.run import Request, Run, RunKey, method_keys, resolve
 from harness.spec.values import Overrides
 from harness.store import DamagedError, Record, RunFolder, Store
+from harness.store.lookup import with_descendants
 
 if TYPE_CHECKING:
     from harness.data.dataset import Dataset
@@ -211,11 +212,8 @@ def apply_plan(plan: Plan, store: Store, wanted: Callable[[Run], Record], say: C
     for record in plan.rebuilt:
         store.folder(record.key).write_record(record)
         say(f"Rebuilt the damaged record of {record.key} from its weights.")
-    aside = [*plan.conflicts, *plan.lost]
-    if plan.conflicts:
-        parents = {record.key: record.parent for _, record in store.read()[0]}
-        for key in aside:
-            aside += [child for child, parent in parents.items() if parent == key and child not in aside]
+    records = [record for _, record in store.read()[0]] if plan.conflicts else []
+    aside = sorted(with_descendants(set(plan.conflicts), records) | set(plan.lost))
     for key in aside:
         if (attempt := store.folder(key).attempt()) and attempt.state == "running":
             raise HarnessError(f"{key} is being trained by process {attempt.pid} on {attempt.host}. Stop that first.")

@@ -1,9 +1,11 @@
 """Finding stored runs by what users call them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from harness.errors import HarnessError, unknown
 from harness.spec.recipe import SCALES
+from harness.spec.run import RunKey
 from harness.spec.schedule import Schedule
 from harness.spec.values import Overrides, Value, recorded, show
 from harness.store.folders import RunFolder, Store
@@ -26,6 +28,12 @@ def agrees(record: Record, settings: Overrides) -> bool:
 def has_settings(record: Record, settings: Overrides) -> bool:
     """Whether `record` is the run that `harness run` makes from exactly these settings."""
     return record.overrides.keys() <= settings.keys() and agrees(record, settings)
+
+
+def with_descendants(keys: set[RunKey], records: Sequence[Record]) -> set[RunKey]:
+    while children := {record.key for record in records if record.parent in keys} - keys:
+        keys = keys | children
+    return keys
 
 
 def is_protocol(record: Record, name_or_file: str) -> bool:
