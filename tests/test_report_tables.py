@@ -76,8 +76,8 @@ def test_the_scale_is_the_highest_that_the_table_selects(tmp_path):
 def test_settings_pick_the_runs_that_they_would_train(tmp_path, settings, mean):
     plant(tmp_path, "mctd", 70.0)
     plant(tmp_path, "mctd", 20.0, overrides={"train.epochs": 2})
-    plant(tmp_path, "mctd", 30.0, overrides={"gate.adjust": False})
-    plant(tmp_path, "mctd", 40.0, overrides={"gate.centroids": 1})
+    plant(tmp_path, "mctd", 30.0, overrides={"gate.adjust": False}, unread=["gate.tau"])
+    plant(tmp_path, "mctd", 40.0, overrides={"gate.centroids": 1}, unread=["gate.matching"])
     assert cell(tmp_path, *(f"--set={setting}" for setting in settings))["mean"] == mean
 
 
