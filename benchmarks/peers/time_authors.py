@@ -48,14 +48,14 @@ def generated_cifar(per_class):
 
 
 class Stage:
-    def __init__(self, checkout, flags):
+    def __init__(self, checkout, flags, gpu):
         import args
         import factory
 
         files = [str(checkout / "conf" / name) for name in ("config_ok.yaml", "cifarbase0step10.yaml")]
         sys.argv[1:] = ["--config-files", *files, *flags.split()]
         self.cfg = args.init_cfg()
-        self.cfg.gpu, self.cfg.distributed = 0, True
+        self.cfg.gpu, self.cfg.distributed = gpu, True
         self.data = factory.create_data(self.cfg)
         self.trainer = factory.create_trainer(self.cfg, self.data)
         self.is_gate = self.cfg.trainer == "metric_re"
@@ -98,14 +98,14 @@ def measure(checkout, options):
     import factory
     import utils
 
-    torch.cuda.set_device(0)
+    torch.cuda.set_device(options.gpu)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     utils.set_seed(1993)
     utils.make_tensorboard("log")
     factory.CIFAR100 = generated_cifar(options.per_class)
     changes = f" --epochs {options.epochs} {options.flags}"
-    stages = {name: Stage(checkout, flags + changes) for name, flags in FLAGS.items()}
+    stages = {name: Stage(checkout, flags + changes, options.gpu) for name, flags in FLAGS.items()}
     for step in range(1, max(options.steps) + 1):
         for stage in stages.values():
             stage.grow()
@@ -121,6 +121,7 @@ def measure(checkout, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkout", type=Path)
+    parser.add_argument("--gpu", type=int, default=0)
     parser.add_argument("--steps", type=int, nargs="+", default=[1, 5, 10])
     parser.add_argument("--epochs", type=int, default=3, help="the first is not counted")
     parser.add_argument("--per-class", type=int, default=500)
