@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from harness.api import Defaults, Method, Schedule, Setting, fractions
+from harness.api import Defaults, Method, Recipe, Schedule, Setting, fractions
 from harness.mctd.expansion import Expansion, expansion_keys
 
 
@@ -28,6 +28,13 @@ def base_schedule(train: Schedule) -> Schedule:
     return replace(train, epochs=200, warmup=0.0, milestones=fractions(200, 60, 120, 160))
 
 
+def step_schedule(recipe: Recipe, step: int) -> Schedule:
+    """`train.augment` holds for every step, so that it means the same as for the supernet."""
+    if step == 1 and "base.epochs" in recipe:
+        return replace(Schedule.of(recipe, "base"), augment=recipe["train.augment"])
+    return Schedule.of(recipe, "train")
+
+
 class Der(Expansion):
     @classmethod
     def defaults(cls, setting: Setting) -> Defaults:
@@ -37,8 +44,12 @@ class Der(Expansion):
         keys = {"backbone": backbone if setting.imagenet else "resnet18"} | expansion_keys(setting, train)
         return keys | {"base": base_schedule(train)} if setting.base > setting.increment else keys
 
+    @classmethod
+    def unread(cls, recipe: Recipe, setting: Setting) -> set[str]:
+        return recipe.keys() & {"base.augment"}
+
     def schedule(self, step: int) -> Schedule:
-        return Schedule.of(self.recipe, "base" if step == 1 and "base.epochs" in self.recipe else "train")
+        return step_schedule(self.recipe, step)
 
     def grow_head(self) -> None:
         self.head = _fan_in_normal(JointHead(len(self.tasks) * self.branches.newest.dim, self.classes, bias=False))

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from harness.api import Defaults, Key, Schedule, Setting, Step, fractions
+from harness.api import Defaults, Key, Recipe, Schedule, Setting, Step, fractions
 
-from .der import base_schedule
+from .der import Der, base_schedule, step_schedule
 from .linear import LinearMethod
 
 
@@ -24,8 +24,12 @@ class Wa(LinearMethod):
         assert isinstance(keys["train"], Schedule)
         return keys | {"base": base_schedule(keys["train"])} if setting.base > setting.increment else keys
 
+    @classmethod
+    def unread(cls, recipe: Recipe, setting: Setting) -> set[str]:
+        return Der.unread(recipe, setting)
+
     def schedule(self, step: int) -> Schedule:
-        return Schedule.of(self.recipe, "base" if step == 1 and "base.epochs" in self.recipe else "train")
+        return step_schedule(self.recipe, step)
 
     def grow(self) -> None:
         super().grow()

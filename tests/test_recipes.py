@@ -9,6 +9,7 @@ from harness.spec.run import resolve
 from harness.spec.schedule import AUGMENTATIONS, Schedule
 from harness.spec.values import parse_settings
 from harness.train.backbones import SHAPES
+from harness.train.weights import new_method
 
 
 def run(method="mctd", protocol="cifar100_b0s10", scale="paper", seed=0, **settings):
@@ -61,6 +62,26 @@ def test_overrides_are_what_differs_and_matters():
     assert stage.key.overrides == "gate.distill=false train.lr=0.05"
     assert stage.parent.key.overrides == "train.lr=0.05"
     assert run(scale="small", train__epochs=130).key.overrides == "train.epochs=130"
+
+
+@pytest.mark.parametrize(
+    ("method", "key", "value"),
+    [
+        ("podnet", "train.milestones", 0.5),
+        ("podnet", "train.gamma", 0.5),
+        ("mctd", "train.final_lr", 0.01),
+        ("icarl", "train.warmup_shape", "tenth"),
+        ("der+gate", "base.augment", "cutout"),
+    ],
+)
+def test_a_key_without_effect_makes_no_new_run(method, key, value):
+    assert run(method, "cifar100_b50s5", **{key: value}).key == run(method, "cifar100_b50s5").key
+
+
+@pytest.mark.parametrize("method", ["der", "wa", "supernet"])
+def test_train_augment_holds_for_a_large_first_step(method):
+    stage = run(method, "cifar100_b50s5", "smoke", train__augment="randaugment")
+    assert new_method(stage, (50, 10)).schedule(1).augment == "randaugment"
 
 
 def test_gates_share_a_supernet_and_inference_keys_share_a_gate():

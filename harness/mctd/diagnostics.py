@@ -16,6 +16,7 @@ from harness.provenance import hardware_name
 from harness.train.devices import synchronise
 from harness.train.feed import Feed, Load
 from harness.train.method import Method, Outputs
+from harness.train.network import snapshot
 
 CONFUSION_CLASSES = 60
 TSNE_POINTS = 600
@@ -44,7 +45,7 @@ def describe(gate: Method, parent: Method, outputs: Outputs, feed: Feed, test: I
         np.add.at(counts, (test.labels, outputs["similarities"].argmax(dim=1).cpu().numpy()), 1)
         details["confusion"] = {"counts": counts[:CONFUSION_CLASSES].tolist(), "centroids": gate.centroid_counts}
         if isinstance(parent, Supernet):
-            details["timing"] = _timing(gate, parent, feed, test)
+            details["timing"] = _timing(snapshot(gate), parent, feed, test)
     return details
 
 

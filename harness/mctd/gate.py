@@ -140,7 +140,9 @@ class Gate(Method):
             terms = {"centroids": weight * cross_entropy(similarities + centroid_prior, assignment[batch.labels])}
             if self.aligner is not None:
                 aligned = self.aligner(similarities) + class_prior
-                terms["distillation"] = distillation(aligned, batch.frozen, recipe["gate.kd_temperature"])
+                # The authors' code has the usual factor λ², which Eq. 9 lacks.
+                temperature = recipe["gate.kd_temperature"]
+                terms["distillation"] = temperature**2 * distillation(aligned, batch.frozen, temperature)
             return terms
 
         schedule = Schedule.of(recipe, "gate")

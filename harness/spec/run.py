@@ -12,6 +12,7 @@ from harness.spec.methods import MethodRef, describe_failure, find_method, load_
 from harness.spec.orders import class_order
 from harness.spec.protocol import Protocol
 from harness.spec.recipe import Recipe, Setting, recipe_keys
+from harness.spec.schedule import idle_schedule_keys
 from harness.spec.values import Key, Overrides, Value, recorded, show_overrides
 
 
@@ -107,7 +108,9 @@ def resolve(protocol: Protocol, method: MethodRef, scale: str, seed: int, settin
     given = {name: keys[name].check(name, value) for name, value in settings.items() if name in keys}
     recipe = defaults | {name: recorded(name, value) for name, value in given.items()}
     setting = Setting.of(protocol, scale)
-    unread = tuple(method_class.unread(recipe, setting))
+    parent = resolve(protocol, find_method(method_class.parent), scale, seed, given) if method_class.parent else None
+    idle = {*idle_schedule_keys(recipe), *method_class.unread(recipe, setting), *(parent.unread if parent else ())}
+    unread = tuple(sorted(idle))
     recipe |= {name: defaults[name] for name in unread}
     method_class.check(recipe, setting)
     overrides = {name: value for name, value in sorted(recipe.items()) if value != defaults[name]}
@@ -115,6 +118,4 @@ def resolve(protocol: Protocol, method: MethodRef, scale: str, seed: int, settin
     if overrides.keys() & method_class.readout_keys:
         trained = {name: value for name, value in given.items() if name not in method_class.readout_keys}
         return replace(run, parent=resolve(protocol, method, scale, seed, trained), readout=True)
-    if method_class.parent:
-        return replace(run, parent=resolve(protocol, find_method(method_class.parent), scale, seed, given))
-    return run
+    return replace(run, parent=parent)

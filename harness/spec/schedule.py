@@ -1,7 +1,7 @@
 """One phase of training, as a group of recipe keys."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -36,6 +36,19 @@ def _tidy_milestones(text: str) -> str:
     if not all(0 < share < 1 for share in shares):
         raise ValueError(wanted)
     return "/".join(map(show, shares)) or "none"
+
+
+def idle_schedule_keys(recipe: Mapping[str, Any]) -> Iterator[str]:
+    """The keys of each phase that its other values leave without effect."""
+    for phase in (key.removesuffix(".warmup_shape") for key in recipe if key.endswith(".warmup_shape")):
+        schedule = Schedule.of(recipe, phase)
+        idle = {
+            "warmup_shape": not schedule.warmup,
+            "milestones": schedule.decay != "step",
+            "gamma": schedule.decay != "step" or schedule.milestones == "none",
+            "final_lr": schedule.decay != "cosine",
+        }
+        yield from (f"{phase}.{name}" for name, is_idle in idle.items() if is_idle)
 
 
 @dataclass(frozen=True, kw_only=True)

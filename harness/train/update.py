@@ -1,5 +1,6 @@
 """One update of the weights. Nothing here waits for the device."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -102,6 +103,8 @@ class Update:
 
 def _optimizer(parameters: list[nn.Parameter], schedule: Schedule, rate: Tensor) -> torch.optim.Optimizer:
     if schedule.optimizer != "sgd":
+        # A replayed update is rehearsed eagerly first, which torch takes for a mistake.
+        warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
         adam = torch.optim.AdamW if schedule.optimizer == "adamw" else torch.optim.Adam
         return adam(parameters, rate, weight_decay=schedule.weight_decay, fused=True, capturable=rate.is_cuda)
     sgd = torch.optim.SGD(parameters, rate, MOMENTUM, weight_decay=schedule.weight_decay, fused=True)
