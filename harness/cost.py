@@ -3,8 +3,10 @@
 import time
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from harness.data.images import SMOKE_EXEMPLARS, SMOKE_TEST, SMOKE_TRAIN
@@ -19,6 +21,15 @@ from harness.train.weights import branches_of, new_method, step_state
 class Cost:
     flops: float
     disk_bytes: float
+
+
+class _WithoutRandomDraws(TorchFunctionMode):
+    """Initialising weights is most of the time that building a network takes, and an estimate needs only shapes."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.Tensor.normal_, torch.Tensor.uniform_, torch.nn.init.kaiming_uniform_):
+            return (args[0] if args else kwargs["tensor"]).detach().zero_()
+        return function(*args, **(kwargs or {}))
 
 
 def exemplar_quota(run: Run, classes: int) -> int:
@@ -45,8 +56,9 @@ def estimate(run: Run, facts: DatasetFacts, steps: range) -> Cost:
     if run.scale == "smoke":
         train, test = min(train, SMOKE_TRAIN), min(test, SMOKE_TEST)
     tasks = run.protocol.tasks(facts.classes)
-    method = new_method(run, tasks)
-    add_task(method)
+    with _WithoutRandomDraws():
+        method = new_method(run, tasks)
+        add_task(method)
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         method.eval().embed(torch.zeros(1, 3, facts.image_size, facts.image_size))
     work = work_by_step(run, method, train)
