@@ -10,7 +10,7 @@ class HarnessError(Exception):
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> HarnessError:
     """The error for a misspelt name, with the nearest valid one."""
-    names = sorted(known)
+    names = sorted(set(known))
     nearest = get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
     return HarnessError(f"Unknown {kind} {name!r}. {advice}")

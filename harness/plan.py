@@ -14,6 +14,7 @@ from harness.spec.run import Request, Run, RunKey, method_keys, resolve
 from harness.spec.values import Overrides
 from harness.store import DamagedError, Record, RunFolder, Store
 from harness.store.lookup import with_descendants
+from harness.units import counted
 
 if TYPE_CHECKING:
     from harness.data.dataset import Dataset
@@ -48,6 +49,8 @@ class Plan:
     """Damaged records that their weights restore."""
     lost: list[RunKey] = field(default_factory=list)
     """Damaged records that nothing restores."""
+    dependants: list[RunKey] = field(default_factory=list)
+    """Other stored runs that were built on the conflicts, and would be set aside with them."""
 
 
 def expand(
@@ -147,8 +150,15 @@ def make_plan(
                 plan.conflicts[run.key] = reason
             else:
                 plan.stored[run.key] = stored
+    records = [record for _, record in store.read()[0]] if plan.lost else []
+    for key in {record.parent for record in records if record.steps}.intersection(plan.lost):
+        assert key
+        plan.conflicts[key] = "has a damaged record, and no weights to rebuild it from"
     while _find_unusable(plan, runs, store, steps):
         pass
+    if plan.conflicts:
+        records = [record for _, record in store.read()[0]]
+        plan.dependants = sorted(with_descendants(set(plan.conflicts), records) - plan.conflicts.keys())
     for run in runs:
         (plan.todo if _steps_left(plan, run, steps) else plan.done).append(run)
     return plan
@@ -201,10 +211,17 @@ def _find_unusable(plan: Plan, runs: Sequence[Run], store: Store, steps: int | N
 def refusal(plan: Plan) -> HarnessError:
     lines = [f"  {key}: {reason}" for key, reason in plan.conflicts.items()]
     lines[8:] = [f"  and {len(lines) - 8} more"] if len(lines) > 8 else []
-    advice = "Add --force to set that work aside (nothing is deleted) and train afresh"
+    advice = "Use another --results, or add --force to set that work aside (nothing is deleted) and train afresh"
     if any("other code" in reason for reason in plan.conflicts.values()):
         advice += ", or --reuse to keep what other code trained"
-    return HarnessError("\n".join(["The store holds work that this command cannot use:", *lines, f"{advice}."]))
+    return HarnessError(
+        "\n".join(["The store holds work that this command cannot use:", *lines, f"{advice}.", *collateral(plan)])
+    )
+
+
+def collateral(plan: Plan) -> list[str]:
+    more = counted(len(plan.dependants), "other run")
+    return [f"--force also sets aside {more} built on that work, and does not retrain them."] * bool(plan.dependants)
 
 
 def apply_plan(plan: Plan, store: Store, wanted: Callable[[Run], Record], say: Callable[[str], None]) -> None:
@@ -212,8 +229,7 @@ def apply_plan(plan: Plan, store: Store, wanted: Callable[[Run], Record], say: C
     for record in plan.rebuilt:
         store.folder(record.key).write_record(record)
         say(f"Rebuilt the damaged record of {record.key} from its weights.")
-    records = [record for _, record in store.read()[0]] if plan.conflicts else []
-    aside = sorted(with_descendants(set(plan.conflicts), records) | set(plan.lost))
+    aside = sorted({*plan.conflicts, *plan.dependants, *plan.lost})
     for key in aside:
         if (attempt := store.folder(key).attempt()) and attempt.state == "running":
             raise HarnessError(f"{key} is being trained by process {attempt.pid} on {attempt.host}. Stop that first.")

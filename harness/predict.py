@@ -1,6 +1,7 @@
 """A stored run as a classifier."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from harness.errors import HarnessError
 from harness.mctd.diagnostics import gated_scores
 from harness.mctd.gate import Gate
+from harness.spec.digest import code_digest
 from harness.spec.methods import find_method, load_method
 from harness.spec.recipe import Recipe
-from harness.spec.values import Key, Value
+from harness.spec.values import Key, one_setting
 from harness.store import Record, RunFolder, Store
 from harness.store.lookup import find_run
 from harness.train.devices import PRECISIONS, find_device, find_precision, use_device
@@ -64,20 +66,20 @@ def load_model(
     method: str | None = None,
     scale: str | None = None,
     seed: int = 0,
-    settings: Mapping[str, Value] | None = None,
+    settings: Sequence[str] = (),
     device: str = "cpu",
 ) -> Classifier:
     """The model that a stored run's latest step left, in eval mode. The arguments pick the run as `harness show` does.
 
-    `gate.zeta` and `gate.top_branches` among the `settings` take effect without a run of their own.
+    `settings` are `KEY=VALUE` texts. `gate.zeta` and `gate.top_branches` take effect without a run of their own.
     """
-    store, settings = Store(Path(results).expanduser()), settings or {}
-    trained = {key: value for key, value in settings.items() if key not in _INFERENCE_KEYS}
+    store, values = Store(Path(results).expanduser()), one_setting(settings)
+    trained = {key: value for key, value in values.items() if key not in _INFERENCE_KEYS}
     folder, record = find_run(store, protocol, method, scale, seed, trained)
     if not record.steps:
         raise HarnessError(f"{record.key} has not finished a step yet.")
     use_device(place := find_device(device))
-    step, inference = len(record.steps), {key: value for key, value in settings.items() if key in _INFERENCE_KEYS}
+    step, inference = len(record.steps), {key: value for key, value in values.items() if key in _INFERENCE_KEYS}
     own, normalisation = _load(folder, record, method or record.method, step, inference, place)
     parent = None
     if record.parent:
@@ -99,7 +101,9 @@ def _load(
         raise HarnessError(f"The weights of {record.key} are not in the store: `harness clean` removes them.")
     if name.endswith(".py") and not Path(name).expanduser().is_file():
         raise HarnessError(f"{record.key} needs its method's file. Give its path as --method.")
-    method_class = load_method(find_method(name))
+    method_class = load_method(source := find_method(name))
+    if code_digest(source) not in record.digests:
+        print(f"Note: {record.key} was trained by other code, so it may not predict as it did.", file=sys.stderr)
     if unread := inference.keys() - method_class.readout_keys:
         raise HarnessError(f"{record.method} has no key {min(unread)}.")
     setup, normalisation = stored_setup(folder, step)

@@ -26,7 +26,7 @@ class ProgressDisplay:
         self._total = sum(sum(phases.values()) for phases in work) or 1.0
         self._first: tuple[float, float] | None = None
         self._last_line = time.monotonic()
-        layout = "{desc} {percentage:3.0f}%|{bar}|{postfix}"
+        layout = "{percentage:3.0f}%|{bar:12}| {desc}"
         self._bar = tqdm(
             total=self._total,
             desc=label,
@@ -44,9 +44,10 @@ class ProgressDisplay:
         # The speed is taken from the first epoch's end, which leaves out start-up and what an earlier attempt did.
         self._first = first_time, first_done = self._first or (now, done)
         left = (self._total - done) * (now - first_time) / (done - first_done) if done > first_done else None
-        text = f"step {step}/{len(self._work)}, {phase} epoch {epoch}/{epochs}"
-        text += "" if left is None else f", {duration(left)} left"
-        self._bar.set_postfix_str(text, refresh=False)
+        text = "" if left is None else f"{duration(left)} left, "
+        text += f"step {step}/{len(self._work)}, {phase} epoch {epoch}/{epochs}"
+        # The label comes last, where a narrow terminal cuts.
+        self._bar.set_description_str(f"{text}: {self._label}", refresh=False)
         self._bar.update(max(0.0, min(done, self._total) - self._bar.n))
         if self._bar.disable and now - self._last_line >= LINE_SECONDS:
             self.say(text)

@@ -94,7 +94,8 @@ def test_every_seed_has_its_own_state_and_damage_is_named(harness, add_run, sque
     ]
     assert f"{damaged} is damaged" in output
     assert rows(harness("status", "--seed", 5, "--protocol", "digits_*")) == ["5 not started 0/5"]
-    assert "No run" in harness("status", "--method", "der", fails=True)
+    assert "Did you mean 'supernet'" in harness("status", "--method", "supernt", fails=True)
+    assert "No run" in harness("status", "--seed", 99, fails=True)
     assert "running on node9. Cancel it there" in harness("cancel")
 
 

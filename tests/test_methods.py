@@ -21,7 +21,7 @@ from harness.store import Store
 from harness.train.step import Step
 from harness.train.update import Update
 
-NAMES = ["ant", "bee, queen", "cat", "dög", "eel", "=fox"]
+NAMES = ["ant", "bee, queen", "cat", "dög", "eel", "red fox"]
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +36,8 @@ def command(protocol, method, epochs=2):
     phases = [
         key for key in method_keys(MethodRef(method), load_protocol(str(protocol)), "smoke") if key.endswith(".epochs")
     ]
-    settings = dict.fromkeys(phases, epochs)
-    options = [part for key in settings for part in ("--set", f"{key}={epochs}")]
+    settings = [f"{phase}={epochs}" for phase in phases]
+    options = [f"--set={setting}" for setting in settings]
     return ["run", "--protocol", protocol, "--method", method, "--scale", "smoke", "--seeds", 1, *options], settings
 
 

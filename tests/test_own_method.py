@@ -90,3 +90,29 @@ def test_a_mistake_gives_a_message_and_no_number(harness, stored, old, new, caus
     assert stored()["my_method.py", "", 0].steps == []
     save(EXAMPLE)
     harness(*RUN, "--method", "my_method.py")
+
+
+def test_another_file_of_the_same_name_never_gets_the_stored_numbers_unremarked(harness):
+    from fake_data import class_image, save_image
+
+    save(EXAMPLE)
+    Path("order.txt").write_text("0 1 2 3 4 5 6 7 8 9")
+    harness(*RUN[:-2], "--method", "my_method.py", "--set", "order=order.txt")
+    save_image(Path("image.png"), class_image(0, 0))
+    compare, predict = ["compare", "--set", "order=order.txt"], ["predict", "image.png", "--set", "order=order.txt"]
+    assert "trained" not in harness(*compare, "my_method.py") + harness(*predict)
+
+    Path("v2").mkdir()
+    save(EXAMPLE.replace("return self.head(", "return -self.head("), "v2/my_method.py")
+    assert "Two different files" in harness(*compare, "my_method.py@old", "v2/my_method.py@new", fails=True)
+    assert "does not exist" in harness(*compare, "typo/my_method.py", fails=True)
+    assert "does not exist" in harness("compare", "my_method.py:order=typo/order.txt", fails=True)
+    assert "other code" in harness(*compare, "v2/my_method.py")
+    assert "other code" in harness(*predict, "--method", "v2/my_method.py")
+    Path("order.txt").write_text("1 0 2 3 4 5 6 7 8 9")
+    assert "another class order" in harness(*compare, "my_method.py")
+
+
+def test_a_figure_of_any_method_plans_a_users_own(harness):
+    save(EXAMPLE)
+    assert "my_method.py" in harness(*RUN, "--for", "steps", "--method", "my_method.py", "--dry-run")

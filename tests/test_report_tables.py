@@ -70,7 +70,6 @@ def test_the_scale_is_the_highest_that_the_table_selects(tmp_path):
         (["train.epochs=3"], ""),
         (["gate.adjust=False", "gate.tau=2"], "30.0"),
         (["gate.centroids=1", "gate.matching=fixed"], "40.0"),
-        (["gate.centroids=true"], ""),
     ],
 )
 def test_settings_pick_the_runs_that_they_would_train(tmp_path, settings, mean):
@@ -158,7 +157,7 @@ def test_compare_pairs_only_equal_class_orders(tmp_path):
     plant_each(tmp_path, "der", [60.0, 70.0, 80.0, 0.0])
     plant_each(tmp_path, "mine.py", [61.0, 72.0, 83.0], overrides={"alpha": 0.3})
     plant(tmp_path, "mine.py", 90.0, seed=3, overrides={"alpha": 0.3}, class_order=list(range(100)))
-    words = ("compare", "x/mine.py:alpha=0.3@Ours", "--against", "der", "--metric", "avg", "--results", tmp_path)
+    words = ("compare", "mine.py:alpha=0.3@Ours", "--against", "der", "--metric", "avg", "--results", tmp_path)
     _, ours = rows(*words, "--format", "csv")
     # Differences 1, 2 and 3: 2 ± 4.302653 / sqrt(3).
     assert [ours[name] for name in ("label", "n", "pairs", "low", "high")] == [
@@ -223,3 +222,15 @@ def test_tables_and_export_import_nothing_heavy():
         "assert not {'torch', 'pandas', 'scipy', 'matplotlib', 'numpy'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code, FIXTURES / "store"], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("setting", ["gate.centroids=true", "backbone=resnet23", "train.epochs=abc"])
+def test_a_value_that_no_run_could_have_is_refused(tmp_path, setting):
+    plant(tmp_path, "mctd", 40.0, overrides={"gate.centroids": 1})
+    result = harness("table", 1, "--results", tmp_path, "--set", setting)
+    assert (result.exit_code, "must be" in result.output) == (1, True)
+
+
+def test_the_command_that_fills_a_gap_stays_at_the_stores_scale(tmp_path):
+    plant(tmp_path, "mctd", 40.0, scale="smoke")
+    assert "--scale smoke" in harness("compare", "mctd:gate.zeta=4", "--results", tmp_path).output

@@ -171,6 +171,14 @@ def test_a_damaged_record_gives_no_number_and_is_rebuilt_without_training(harnes
     assert (updates.count, numbers("results")) == (0, numbers(unbroken))
 
 
+def test_a_lost_supernet_is_not_retrained_under_its_gates_unasked(harness, unbroken):
+    shutil.copytree(unbroken, "results")
+    harness("clean", "--yes")
+    folder_of("supernet").record_file.write_text("{")
+    assert "damaged record" in harness(*RUN, fails=True)
+    assert "2 to train" in harness(*RUN, "--force")
+
+
 def test_a_record_from_a_later_release_is_left_alone(harness, unbroken):
     shutil.copytree(unbroken, "results")
     path = folder_of("mctd").record_file
@@ -259,6 +267,8 @@ def test_force_sets_aside_a_supernet_with_every_gate_on_it(harness, edit_code):
     harness(*RUN, "--steps", 1, "--set", "gate.tau=1,2", "--set", "gate.zeta=4")
     before = {path.read_bytes() for path in Path("results").rglob("record.json")}
     edit_code("supernet")
+    assert "also sets aside 4 other runs" in harness(*SUPERNET, fails=True)
+    assert "also sets aside 4 other runs" in harness(*SUPERNET, "--force", "--dry-run")
     harness(*SUPERNET, "--steps", 1, "--force")
     assert [key.method for key in numbers("results")] == ["supernet"]
     assert {path.read_bytes() for path in Path("results/set-aside").rglob("record.json")} == before

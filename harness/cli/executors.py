@@ -66,11 +66,10 @@ def uses_slurm(executor: str | None, jobs: int | None, cluster_options: dict[str
 def refuse_if_queued(plan: "Plan", store: "Store") -> None:
     """A queued job would fill the place of work that is set aside, with the code that it was submitted with."""
     from harness.launch.queue import Queue
-    from harness.store.lookup import with_descendants
     from harness.store.submissions import last_ticket
 
     records = [record for _, record in store.read()[0]]
-    keys = with_descendants(set(plan.conflicts), records)
+    keys = {*plan.conflicts, *plan.dependants}
     unfinished = [record.key for record in records if record.key in keys and not record.finished]
     tickets = {key: ticket for key in unfinished if (ticket := last_ticket(store.folder(key)))}
     queue = Queue(tickets.values())

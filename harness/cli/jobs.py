@@ -2,79 +2,19 @@
 
 import socket
 from collections import Counter
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from functools import wraps
-from pathlib import Path
-from typing import Any
 
 import click
 import psutil
 
-from harness.cli import options
+from harness.cli.selecting import Selection, selecting
 from harness.errors import HarnessError
 from harness.launch.queue import Queue, cancel_jobs
 from harness.launch.status import STATES, Status, status_of
-from harness.spec.values import parse_settings
-from harness.store import Record, RunFolder, Store
-from harness.store.lookup import has_settings, with_descendants
+from harness.store import Record, RunFolder
+from harness.store.lookup import with_descendants
 from harness.store.submissions import Ticket, last_ticket, log_files, mark_cancelled
 from harness.units import counted, duration
-
-
-@dataclass(frozen=True)
-class Selection:
-    store: Store
-    runs: list[tuple[RunFolder, Record]]
-
-
-def _selecting(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives `command` the stored runs that the options select: by default, all."""
-
-    @options.protocols_option
-    @options.methods_option
-    @click.option("--scale", type=options.SCALE)
-    @click.option("--seed", "seeds", type=click.IntRange(min=0), multiple=True, help="Repeatable.")
-    @options.settings_option
-    @options.results_option
-    @wraps(command)
-    def select(
-        protocols: Sequence[str],
-        methods: Sequence[str],
-        scale: str | None,
-        seeds: Sequence[int],
-        settings: Sequence[str],
-        results: Path,
-        **others: Any,
-    ) -> None:
-        store, sweep = Store(results), parse_settings(settings)
-        stored, damaged = store.read()
-        for error in damaged:
-            click.echo(f"{error}. Repeat its `harness run` to repair it.", err=True)
-        names = {Path(method).name for method in methods}
-        runs = [
-            (folder, record)
-            for folder, record in stored
-            if (not protocols or any(_has_protocol(record, text) for text in protocols))
-            and (not methods or record.method in names)
-            and scale in (None, record.scale)
-            and (not seeds or record.seed in seeds)
-            and (not settings or any(has_settings(record, one) and one.keys() <= record.recipe.keys() for one in sweep))
-        ]
-        if stored and not runs:
-            raise HarnessError(f"No run in {results} matches. `harness status` lists them all.")
-        if runs:
-            command(Selection(store, sorted(runs, key=lambda run: run[1].key)), **others)
-        elif not damaged:
-            click.echo(f"{results} holds no runs. Start one with `harness run`.")
-
-    return select
-
-
-def _has_protocol(record: Record, text: str) -> bool:
-    return record.protocol in (text, Path(text).stem) or fnmatchcase(record.protocol, text)
 
 
 def _open_tickets(selection: Selection) -> dict[RunFolder, Ticket]:
@@ -83,7 +23,7 @@ def _open_tickets(selection: Selection) -> dict[RunFolder, Ticket]:
 
 
 @click.command()
-@_selecting
+@selecting
 def status(selection: Selection) -> None:
     """Show how each run is doing."""
     from tabulate import tabulate
@@ -100,7 +40,7 @@ def status(selection: Selection) -> None:
         states[found.state] += 1
         steps = f"{len(record.steps)}/{len(record.tasks)}"
         rows.append([*record.key, found.state, steps, found.where, _describe(found, record)])
-    headers = ["protocol", "scale", "method", "overrides", "seed", "state", "steps", "where", ""]
+    headers = ["protocol", "scale", "method", "overrides", "seed", "state", "steps", "where", "detail"]
     click.echo(tabulate(rows, headers, disable_numparse=True))
     click.echo("\n" + ", ".join(f"{states[state]} {state}" for state in STATES if states[state]))
 
@@ -115,7 +55,7 @@ def _describe(found: Status, record: Record) -> str:
 
 
 @click.command()
-@_selecting
+@selecting
 @click.option("--lines", "-n", type=click.IntRange(min=0), help="Of each log; 0 for all.  [default: 10; one run: all]")
 def logs(selection: Selection, lines: int | None) -> None:
     """Print what the runs' jobs wrote."""
@@ -129,7 +69,7 @@ def logs(selection: Selection, lines: int | None) -> None:
 
 
 @click.command()
-@_selecting
+@selecting
 def cancel(selection: Selection) -> None:
     """Stop queued and running jobs, and those that wait for them. Checkpoints stay."""
     stored = selection.store.read()[0]

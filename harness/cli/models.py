@@ -1,15 +1,15 @@
 """`harness predict` and `harness clean`."""
 
-import csv
-import sys
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import click
 
 from harness.cli import options
+from harness.cli.selecting import Selection, selecting
+from harness.units import with_prefix
 
 _BATCH = 128
+_COLUMNS = ("image", "rank", "class", "probability", "chosen_task")
 
 
 @click.command()
@@ -33,13 +33,13 @@ def predict(
 
     from harness.data.sources import read_image
     from harness.predict import load_model
-    from harness.spec.values import one_setting
+    from harness.report.document import to_csv
 
     model = load_model(
-        results, protocol=protocol, method=method, scale=scale, seed=seed, settings=one_setting(settings), device=device
+        results, protocol=protocol, method=method, scale=scale, seed=seed, settings=settings, device=device
     )
     click.echo(f"{model.record.key}, after step {len(model.record.steps)} of {len(model.record.tasks)}", err=True)
-    rows: list[list[object]] = [["image", "rank", "class", "probability", "chosen_task"]]
+    rows: list[tuple[str | float, ...]] = []
     for start in range(0, len(images), _BATCH):
         paths = images[start : start + _BATCH]
         pixels = torch.stack([read_image(path, model.image_size) for path in paths])
@@ -48,35 +48,20 @@ def predict(
         for path, row, task in zip(paths, scores.cpu(), tasks, strict=True):
             best = [label for label in row.argsort(descending=True, stable=True)[:top] if row[label].isfinite()]
             shares = row.softmax(dim=0)
-            rows += [[path, rank, model.classes[k], f"{shares[k]:.4f}", task] for rank, k in enumerate(best, 1)]
-    csv.writer(sys.stdout, lineterminator="\n").writerows(rows)
+            rows += [(str(path), rank, model.classes[k], f"{shares[k]:.4f}", task) for rank, k in enumerate(best, 1)]
+    click.echo(to_csv((dict(zip(_COLUMNS, row, strict=True)) for row in rows), _COLUMNS), nl=False)
 
 
 @click.command()
-@options.protocols_option
-@options.methods_option
-@click.option("--scale", type=options.SCALE, help="[default: all]")
-@options.results_option
+@selecting
 @click.option("--yes", is_flag=True, help="Do not ask.")
-def clean(protocols: tuple[str, ...], methods: tuple[str, ...], scale: str | None, results: Path, yes: bool) -> None:
+def clean(selection: Selection, yes: bool) -> None:
     """Delete the weights of finished runs. Every record stays, and so does all that an unfinished run needs."""
-    from harness.store import Store
-    from harness.store.lookup import is_protocol
-    from harness.units import with_prefix
-
-    stored, _ = Store(results).read()
-    needed = {record.parent for _, record in stored if not record.finished}
+    needed = {record.parent for _, record in selection.store.read()[0] if not record.finished}
     doomed = {
         record.key: files
-        for folder, record in stored
-        if record.finished
-        and record.key not in needed
-        and scale in (None, record.scale)
-        and (
-            not protocols or any(is_protocol(record, text) or fnmatchcase(record.protocol, text) for text in protocols)
-        )
-        and (not methods or record.method in (Path(method).name for method in methods))
-        and (files := folder.weights_files())
+        for folder, record in selection.runs
+        if record.finished and record.key not in needed and (files := folder.weights_files())
     }
     if not doomed:
         click.echo("There are no weights to delete.")

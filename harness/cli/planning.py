@@ -9,7 +9,7 @@ import click
 from tabulate import tabulate
 
 from harness.errors import HarnessError
-from harness.plan import Plan, expand, fresh_record, make_plan, open_data
+from harness.plan import Plan, collateral, expand, fresh_record, make_plan, open_data
 from harness.spec.methods import find_method
 from harness.spec.protocol import DATASETS, DatasetFacts, find_protocols
 from harness.spec.run import Request, Run
@@ -32,11 +32,14 @@ def requested_runs(
 ) -> list[Run]:
     protocols, sweep = find_protocols(protocol_texts), parse_settings(settings)
     if studies:
+        from harness.report.studies import TAKE_ANY_METHOD
         from harness.report.studies import requests as study_requests
 
         requests = [request for study in studies for request in study_requests(study, protocols)]
         protocols = protocols or find_protocols(dict.fromkeys(request.protocol for request in requests))
-        if methods:
+        if methods and all(study in TAKE_ANY_METHOD for study in studies):
+            requests = [Request(protocol.name, method) for protocol in protocols for method in methods]
+        elif methods:
             names = {find_method(method).name for method in methods}
             if not (requests := [request for request in requests if request.method in names]):
                 raise HarnessError(f"{', '.join(studies)} has no run of {', '.join(methods)}. Drop --for or --method.")
@@ -124,6 +127,8 @@ def describe_plan(order: Order) -> None:
         state = f"train steps {left[0]}-{left[-1]}" if run.key in costs else "done"
         jobs.append([*run.key, f"needs --force: {plan.conflicts[run.key]}" if run.key in plan.conflicts else state])
     click.echo(tabulate(jobs, ["protocol", "scale", "method", "overrides", "seed", "job"], disable_numparse=True))
+    for line in collateral(plan):
+        click.echo(line)
     totals = []
     for method in [*dict.fromkeys(key.method for key in costs), "total"]:
         own = [cost for key, cost in costs.items() if method in (key.method, "total")]

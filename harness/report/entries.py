@@ -7,12 +7,12 @@ from pathlib import Path
 
 from harness.errors import HarnessError, unknown
 from harness.report.results import split
-from harness.report.selection import Selection
+from harness.report.selection import Selection, refuse_lookalikes
 from harness.report.variants import Variant, plain, tuned
 from harness.spec.methods import METHODS
 from harness.spec.values import Overrides, parse_settings, show_overrides
 
-_ENTRY = re.compile(r"(?P<method>[^:@]+|.+?\.py)(?::(?P<settings>[^@]+))?(?:@(?P<label>.+))?", re.DOTALL)
+_ENTRY = re.compile(r"(?P<method>.+?\.py|[^:@]+)(?::(?P<settings>[^@]+))?(?:@(?P<label>.+))?", re.DOTALL)
 
 
 def parse_entries(texts: Sequence[str], selection: Selection) -> list[Variant]:
@@ -24,6 +24,8 @@ def parse_entries(texts: Sequence[str], selection: Selection) -> list[Variant]:
     for variant in (variant for text in texts for variant in _parse(text, selection)):
         if variants.setdefault(variant.label, variant) != variant:
             raise HarnessError(f"Two different entries are labelled {variant.label!r}. Rename one with @LABEL.")
+    refuse_lookalikes(variant.file for variant in variants.values() if variant.file)
+    refuse_lookalikes(str(variant.settings["order"]) for variant in variants.values() if "order" in variant.settings)
     return list(variants.values())
 
 

@@ -7,12 +7,11 @@ from harness.errors import HarnessError
 from harness.report.entries import parse_entries, refuse_mixed_splits, swept
 from harness.report.points import POINTS, Point
 from harness.report.selection import Selection, Target
-from harness.report.studies import FigureStudy, figures
+from harness.report.studies import TAKE_ANY_METHOD, FigureStudy, figures
 from harness.report.variants import Variant
 from harness.report.view import Cell, View
 from harness.spec.values import show_overrides
 
-_ANY_METHOD = ("steps", "training")
 _ONE_RUN = ("confusion", "tsne", "training")
 
 
@@ -30,7 +29,7 @@ def gather(name: str, selection: Selection, entries: Sequence[str], seed: int | 
     """The figures of that name that have data, and what to do about the others."""
     studies = figures(name)
     kinds = {study.kind for study in studies.values()}
-    if entries and not kinds <= set(_ANY_METHOD):
+    if entries and not kinds <= set(TAKE_ANY_METHOD):
         raise HarnessError(f"Only steps and training take methods, and a command takes one figure; got {entries[0]!r}.")
     if seed is not None and not kinds & set(_ONE_RUN):
         raise HarnessError(f"--seed is for {', '.join(_ONE_RUN)}. The other figures show every seed.")
@@ -38,7 +37,9 @@ def gather(name: str, selection: Selection, entries: Sequence[str], seed: int | 
         selection.refuse_sweep()
     chosen = parse_entries(entries, selection)
     asked = [variant for study in studies.values() for variant in study.variants(1)]
-    selection.check_keys(selection.sweep, chosen if entries else [*asked, *chosen] if kinds & {*_ANY_METHOD} else asked)
+    selection.check_keys(
+        selection.sweep, chosen if entries else [*asked, *chosen] if kinds & {*TAKE_ANY_METHOD} else asked
+    )
     refuse_mixed_splits(chosen, selection)
     plots = [_plot(one, study, selection, chosen, bool(entries), seed) for one, study in studies.items()]
     missing = [line for plot in plots if not plot.panels for line in plot.advice]
@@ -70,7 +71,7 @@ def _on(
     seed: int | None,
 ) -> Plot:
     def variants(target: Target) -> Sequence[Variant]:
-        if study.kind in _ANY_METHOD and chosen:
+        if study.kind in TAKE_ANY_METHOD and chosen:
             return _across_sweep(chosen, selection)
         return study.variants(target.increment)
 

@@ -14,7 +14,7 @@ from harness.report.variants import MCTD, Variant
 from harness.spec.methods import METHODS, find_method
 from harness.spec.protocol import Protocol, builtin_ids, find_protocols, load_protocol
 from harness.spec.run import method_keys
-from harness.spec.values import Overrides, parse_settings, show
+from harness.spec.values import Overrides, Value, parse_settings, show
 from harness.store.lookup import spelling
 
 
@@ -93,26 +93,14 @@ class Selection:
         return Target(name, self.results.protocols()[name].protocol_fields["increment"], file)
 
     def check_keys(self, sweep: Iterable[Overrides], variants: Iterable[Variant]) -> None:
-        """Refuses a key that none of these methods reads, which would otherwise select their default runs."""
+        """Refuses a key that none of these methods reads, which would select their default runs, or a bad value."""
         settings = [pair for one in sweep for pair in one.items()]
-        if not settings:
-            return
-        unread = {variant.method: variant for variant in variants if variant.runnable}
-        held = {key for _, record in self.results if record.method in unread for key in record.recipe}
-        stored = self.results.methods()
+        refuse_lookalikes(str(value) for key, value in settings if key == "order")
+        files = {variant.method: variant.file or variant.method for variant in variants if variant.runnable}
+        recipes = [record.recipe for _, record in self.results if record.method in files] if settings else []
         for key, value in settings:
-            spelling(key, value)
-            while key not in held and unread:
-                variant = unread.pop(MCTD.method if MCTD.method in unread else next(iter(unread)))
-                if variant.method in stored:
-                    continue
-                if variant.method not in METHODS and not Path(variant.file or variant.method).is_file():
-                    return
-                # This imports torch, so it is left for keys that the records cannot vouch for.
-                method = find_method(variant.file or variant.method)
-                held |= method_keys(method, load_protocol("cifar100_b0s10"), "paper").keys()
-            if key not in held:
-                raise unknown("recipe key", key, held)
+            if spelling(key, value) not in {show(recipe[key]) for recipe in recipes if key in recipe}:
+                _check_with_methods(key, value, files.values(), {name for recipe in recipes for name in recipe})
 
     def command(self, words: Iterable[str], scale: str, settings: Overrides, seeds: int | None = None) -> str:
         """A `harness run` that writes where this selection reads."""
@@ -122,6 +110,33 @@ class Selection:
         line += ["--seeds", str(seeds)] if seeds else []
         line += ["--results", _short(self.stores[0])] if self.stores[0] != _default_store() else []
         return shlex.join(line)
+
+
+def _check_with_methods(key: str, value: Value, methods: Iterable[str], known: set[str]) -> None:
+    """This imports torch, so it is left for settings that the records cannot vouch for."""
+    unseen = False
+    for text in sorted(methods, key=lambda text: text != MCTD.method):
+        if text not in METHODS and not Path(text).is_file():
+            unseen = unseen or not known
+            continue
+        keys = method_keys(find_method(text), load_protocol("cifar100_b50s10"), "paper")
+        if key in keys:
+            keys[key].check(key, value)
+            return
+        known = known | keys.keys()
+    if key not in known and not unseen:
+        raise unknown("recipe key", key, known)
+
+
+def refuse_lookalikes(paths: Iterable[str]) -> None:
+    """Records know a file by its name alone, so a path must not promise more than that."""
+    by_name: dict[str, Path] = {}
+    for text in paths:
+        path = Path(text).expanduser()
+        if len(path.parts) > 1 and not path.is_file():
+            raise HarnessError(f"{text} does not exist. For the stored runs of that name, write {path.name}.")
+        if by_name.setdefault(path.name, path.resolve()) != path.resolve():
+            raise HarnessError(f"Two different files are named {path.name}, and a store holds one. Rename one.")
 
 
 def _default_store() -> Path:

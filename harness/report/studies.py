@@ -107,6 +107,8 @@ FIGURES = {
     )
 }
 
+TAKE_ANY_METHOD = ("steps", "fig4", "training")
+
 _PANELS = {
     name: replace(FIGURES["centroids"], protocols=(protocol,))
     for name, protocol in zip(("fig5a", "fig5b"), TEN_STEPS, strict=True)

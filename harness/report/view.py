@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from harness.report.metrics import Metric
@@ -11,6 +13,9 @@ from harness.report.results import Stored, split
 from harness.report.selection import Selection, Target
 from harness.report.stats import Summary, summarise
 from harness.report.variants import Variant
+from harness.spec.digest import code_digest
+from harness.spec.methods import find_method
+from harness.spec.orders import class_order
 from harness.spec.recipe import SCALES
 from harness.spec.values import Overrides, show_overrides
 from harness.store import DamagedError, Record
@@ -68,11 +73,15 @@ class View:
         self.selection = selection
         self._cells: dict[tuple[str, str, str], Cell] = {}
         self._warnings: list[str] = []
+        wants = list(wants)
         runs = [run for want in wants for run in self._matching(*want)]
+        protocols = {target.name for target, _ in wants}
+        # Without any wanted run, the command that fills the gap should stay at the scale that the user works at.
+        nearby = runs or [run for run in selection.results if run.record.protocol in protocols]
         usable = [run for run in runs if run.record.finished or (started and run.folder.epochs())]
         self._scales = {run.record.scale for run in usable}
         self.scale = selection.scale or max(
-            self._scales or {run.record.scale for run in runs}, key=SCALES.index, default="paper"
+            self._scales or {run.record.scale for run in nearby}, key=SCALES.index, default="paper"
         )
         self.split = split(selection.fixed)
 
@@ -106,7 +115,9 @@ class View:
 
     def details(self, run: Stored) -> dict[str, Any]:
         try:
-            return run.folder.details()
+            if not (details := run.folder.details()) and run.record.finished:
+                self.warn(f"{run.folder.path} has no details.json. Restore it, or train that run in another store.")
+            return details
         except DamagedError as error:
             self.warn(f"{error}, and is left out.")
             return {}
@@ -183,6 +194,7 @@ class View:
             for key in ("base", "increment", "memory", "memory_per_class")
         ):
             yield "was trained with other values than the protocol's file now has."
+        yield from _changed_files(records, cell.variant.file, self.settings(cell.variant).get("order"))
         yield from dict.fromkeys(note for record in records for note in record.notes)
 
     def _orphaned(self, record: Record) -> bool:
@@ -191,6 +203,19 @@ class View:
             any(own.parent_outputs != base.outputs for own, base in zip(record.steps, parent.steps, strict=False))
             for _, parent in parents
         )
+
+
+def _changed_files(records: Sequence[Record], method: str | None, order: object) -> Iterator[str]:
+    """Records know a user's files by name alone, so the ones at hand may be others."""
+    if method and method.endswith(".py") and Path(method).expanduser().is_file():
+        with suppress(SyntaxError):
+            if any(code_digest(find_method(method)) not in record.digests for record in records):
+                yield f"was trained by other code than {method} and this harness now are."
+    if isinstance(order, str) and Path(order).expanduser().is_file():
+        for record in records:
+            classes = [name for _, name in sorted(zip(record.class_order, record.class_names, strict=True))]
+            if list(class_order(order, "", classes, record.seed)) != record.class_order:
+                yield f"was trained in another class order than {order} now has."
 
 
 def _conflict(runs: Sequence[Stored]) -> str:

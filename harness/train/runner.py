@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -69,6 +70,7 @@ def _blaming_users_file(run: Run) -> Iterator[None]:
 
 class _Stage:
     def __init__(self, job: Job, ledger: Ledger, dataset: Dataset, device: torch.device, last: int) -> None:
+        import_module("torch._dynamo")  # The first optimiser would, and its seconds would count as training.
         run, record = job.run, ledger.record
         self._run, self._ledger, self._device = run, ledger, device
         digits = run.protocol.family == "digits"
