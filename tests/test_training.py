@@ -197,3 +197,16 @@ def test_a_folder_with_one_class_a_step_and_a_short_last_step_runs(harness, stor
         harness("run", "--protocol", f"{name}.toml", "--scale", "smoke", "--seeds", 1, "--results", name)
     assert [step.classes for step in stored("ones")["mctd", "", 0].steps] == [1, 2, 3, 4]
     assert [step.classes for step in stored("short")["mctd", "", 0].steps] == [1, 3, 4]
+
+
+def test_an_imagenet_job_names_an_unreadable_file_and_resumes_once_it_is_replaced(harness, stored, tmp_path):
+    write_imagenet(tmp_path, train=1)
+    command = ["run", "--protocol", "imagenet100_b0s10", "--scale", "smoke", "--data", tmp_path, "--steps", 2]
+    eleventh_class = sorted((tmp_path / "imagenet" / "train").iterdir())[40]
+    content = (image := next(eleventh_class.iterdir())).read_bytes()
+    image.write_bytes(content[:300])
+    assert str(image) in harness(*command, fails=True)
+    assert len(stored()["supernet", "", 0].steps) == 1
+    image.write_bytes(content)
+    assert "step 1/2" not in "".join(line for line in harness(*command).splitlines() if "supernet" in line)
+    assert len(stored()["mctd", "", 0].steps) == 2
