@@ -10,6 +10,7 @@ from harness.data.cache import SETTLE_SECONDS
 from harness.data.sources import open_dataset
 from harness.report.studies import FIGURES, TABLES
 from harness.spec.methods import METHODS, MethodRef, load_method
+from harness.store import Store
 from harness.units import counted
 
 DIGITS = ("--protocol=digits_b0s5", "--seeds=1")
@@ -20,7 +21,9 @@ def methods(bench):
     parents = {name: load_method(MethodRef(name)).parent for name in bench.size(quick=["finetune"], cpu=METHODS)}
     for name in sorted(parents, key=lambda name: bool(parents[name])):
         seconds = bench.harness_run(bench.scratch / "methods", *DIGITS, f"--method={name}", f"--scale={scale}")
-        yield Row(f"{name} on digits_b0s5", seconds, "s", f"on a stored {parents[name]}" if parents[name] else "")
+        record = next(record for _, record in Store(bench.scratch / "methods").read()[0] if record.method == name)
+        note = f"Last top-1 {record.steps[-1].top1:.1f}%" + (f", on a stored {parents[name]}" if parents[name] else "")
+        yield Row(f"{name} on digits_b0s5", seconds, "s", note)
 
 
 def features(bench):
