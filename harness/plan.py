@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from uuid import uuid4
 
 from harness.errors import HarnessError, unknown
-from harness.spec.digest import code_digest
+from harness.spec.digest import code_digest, refuse_shared_neighbours
 from harness.spec.methods import find_method
 from harness.spec.protocol import Protocol
 from harness.spec.run import Request, Run, RunKey, method_keys, resolve
@@ -67,6 +67,7 @@ def expand(
     known = {
         key for request in requests for key in method_keys(methods[request.method], protocols[request.protocol], scale)
     }
+    refuse_shared_neighbours(methods.values())
     if strange := [key for key in sweep[0] if key not in known]:
         raise unknown(f"recipe key for {', '.join(list(methods)[:4])}:", strange[0], known)
     counts = {name: seeds or protocol.default_seeds for name, protocol in protocols.items()}

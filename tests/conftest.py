@@ -1,4 +1,6 @@
 import os
+import signal
+import sys
 
 # Before torch loads: tests run side by side, and results are bit-identical only at one thread count.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -9,6 +11,11 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # A shell starts background jobs deaf to Ctrl-C, and the processes that tests start would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
@@ -47,7 +54,12 @@ def harness(tmp_path, monkeypatch):
     """`invoke`, in an empty folder whose store is ./results."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HARNESS_RESULTS", str(tmp_path / "results"))
-    return invoke
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield invoke
+    # A real command is a process of its own, and forgets the user's modules.
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.fixture

@@ -116,3 +116,11 @@ def test_another_file_of_the_same_name_never_gets_the_stored_numbers_unremarked(
 def test_a_figure_of_any_method_plans_a_users_own(harness):
     save(EXAMPLE)
     assert "my_method.py" in harness(*RUN, "--for", "steps", "--method", "my_method.py", "--dry-run")
+
+
+def test_two_methods_never_share_a_neighbour_of_one_name(harness):
+    for name in ("a", "b"):
+        Path(name).mkdir()
+        save(f"NAME = {name!r}", f"{name}/shared_name.py")
+        save("import shared_name\n" + EXAMPLE, f"{name}/{name}.py")
+    assert "Run them apart" in harness(*RUN, "--method", "a/a.py", "--method", "b/b.py", fails=True)

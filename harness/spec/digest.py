@@ -1,12 +1,13 @@
 """The digest of the code that trains a stage: blind to comments, layout and the Python version."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from hashlib import sha256
 from importlib import resources
 from pathlib import Path
 
+from harness.errors import HarnessError
 from harness.spec.methods import METHODS, MethodRef
 
 _PACKAGE = Path(__file__).parent.parent
@@ -35,6 +36,18 @@ def method_files(method: MethodRef) -> set[Path]:
             found.add(path)
             pending += [file for module, folder in _imports(path) for file in _locate(module, folder or beside)]
     return found
+
+
+def refuse_shared_neighbours(methods: Collection[MethodRef]) -> None:
+    """Python imports a name once, so a method would train on the module that lies beside another."""
+    folders = {method.file.parent: None for method in methods if method.file}
+    for method in (method for method in methods if method.file and len(folders) > 1):
+        assert method.file
+        beside = method.file.parent
+        for file in method_files(method) - {method.file}:
+            twins = [folder / file.relative_to(beside) for folder in folders if file.is_relative_to(beside)]
+            if twin := next((twin for twin in twins if twin != file and twin.exists()), None):
+                raise HarnessError(f"{method.file} imports {file}, and {twin} has the same name. Run them apart.")
 
 
 def source_digest(source: str | bytes) -> str:
