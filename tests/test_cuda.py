@@ -1,4 +1,4 @@
-"""What only a GPU runs: fused frozen branches, float16, CUDA graphs and torch.compile."""
+"""What only a GPU runs: folded branches, float16, CUDA graphs and torch.compile."""
 
 import pytest
 import torch
@@ -16,8 +16,7 @@ pytestmark = pytest.mark.cuda
 
 @pytest.mark.parametrize("name", BACKBONES)
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("copies", [1, 67])
-def test_a_fused_frozen_branch_gives_the_features_of_the_cpu(name, precision, copies):
+def test_a_folded_branch_gives_the_features_of_the_cpu(name, precision):
     torch.manual_seed(0)
     network, images = build_backbone(name, 32), torch.randn(16, 3, 32, 32)
     for module in network.modules():
@@ -29,11 +28,7 @@ def test_a_fused_frozen_branch_gives_the_features_of_the_cpu(name, precision, co
         expected = network.eval()(images)
         with mixed_precision(precision):
             frozen = snapshot(place_on(network, torch.device("cuda")))
-            # The fused kernels get uninitialised output buffers, so leave NaN for them to find.
-            poison = [torch.full((size,), torch.nan, dtype=precision, device="cuda") for size in [2**28, *[2**17] * 64]]
-            del poison
-            features = frozen(images.repeat(copies, 1, 1, 1).cuda().contiguous(memory_format=torch.channels_last)).cpu()
-    expected = expected.repeat(copies, 1)
+            features = frozen(images.cuda().contiguous(memory_format=torch.channels_last)).cpu()
     assert (features - expected).norm() < (0.04 if precision == torch.bfloat16 else 0.005) * expected.norm()
 
 

@@ -47,7 +47,7 @@ def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
 
 
 class ConvNorm(nn.Module):
-    """Convolution, BatchNorm, an optional residual and an optional ReLU: one kernel on CUDA, once folded."""
+    """Convolution, BatchNorm, an optional residual and an optional ReLU."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1, *, relu: bool = True) -> None:
         super().__init__()
@@ -61,20 +61,10 @@ class ConvNorm(nn.Module):
             self.conv, self.norm = fused.to(Network.precision).to(memory_format=torch.channels_last), None
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self.norm is None and self.relu and x.is_cuda and not x.requires_grad:
-            return self._fused(x.to(self.conv.weight.dtype), residual)
         y: Tensor = self.conv(x) if self.norm is None else self.norm(self.conv(x))
         if residual is not None:
             y += residual
         return y.relu_() if self.relu else y
-
-    def _fused(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        conv: Any = self.conv
-        rest = (conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
-        if residual is None:
-            return torch.cudnn_convolution_relu(x, conv.weight, *rest)
-        residual = residual.contiguous(memory_format=torch.channels_last)
-        return torch.cudnn_convolution_add_relu(x, conv.weight, residual, 1.0, *rest)
 
 
 class _PaddedShortcut(nn.Module):
