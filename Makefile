@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint install
+.PHONY: demo test lint reference install
 
 demo: $(INSTALLED)
 	$(BIN)/harness run --protocol digits_b0s5 --seeds 1 --executor local --device cpu --results results/demo --force
@@ -17,6 +17,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: $(INSTALLED)
+	$(BIN)/python figures/regenerate.py
 
 install: $(INSTALLED)
 
