@@ -234,3 +234,12 @@ def test_a_value_that_no_run_could_have_is_refused(tmp_path, setting):
 def test_the_command_that_fills_a_gap_stays_at_the_stores_scale(tmp_path):
     plant(tmp_path, "mctd", 40.0, scale="smoke")
     assert "--scale smoke" in harness("compare", "mctd:gate.zeta=4", "--results", tmp_path).output
+
+
+def test_means_over_different_seeds_are_not_ranked(tmp_path):
+    plant_each(tmp_path, "der", [60.0, 50.0])
+    plant(tmp_path, "mctd", 59.0)
+    words = ("compare", "der", "mctd", "--metric", "avg", "--results", tmp_path)
+    assert ("*" in harness(*words).output, "different seeds" in harness(*words).output) == (False, True)
+    plant(tmp_path, "mctd", 49.0, 1)
+    assert "55.00 ± 7.07 (n=2) *" in harness(*words).output

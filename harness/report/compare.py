@@ -101,6 +101,10 @@ def _column(
     summaries = [row[index].summary(metric) for row in cells.values()]
     means = [summary.mean for summary in summaries if summary]
     best = (min if metric.lower_is_better else max)(means) if len(means) > 1 else None
+    if len({tuple(record.seed for record in row[index].records) for row in cells.values()} - {()}) > 1:
+        # Class orders differ by more than most methods do, so such means cannot be ranked.
+        best = None
+        view.warn("Where a column's rows have different seeds, no mean is marked best. Use --against to pair them.")
     texts = []
     for row, summary in zip(cells.values(), summaries, strict=True):
         cell, effect = row[index], None
