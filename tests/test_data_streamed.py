@@ -204,7 +204,6 @@ def test_crops_depend_on_seed_and_position_but_not_on_workers(photos, monkeypatc
     assert torch.equal(train.load(indices[:7], 5), crops[:7])
     assert not torch.equal(train.load(indices, 6), crops)
     assert not torch.equal(train.load(indices, 0), train.load(indices))
-    assert not torch.equal(train.load(indices, 5, interpolation="bilinear"), crops)
 
 
 def test_a_streamed_subset_follows_its_indices_and_matches_read_image(photos):
@@ -215,15 +214,14 @@ def test_a_streamed_subset_follows_its_indices_and_matches_read_image(photos):
 
 
 @pytest.mark.parametrize("size", [(500, 375), (333, 500), (224, 224), (97, 61), (900, 41)])
-@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
-def test_pixels_are_torchvisions_to_within_rounding(tmp_path, size, interpolation):
+def test_pixels_are_torchvisions_to_within_rounding(tmp_path, size):
     image = Image.fromarray(class_image(0, 0, size))
     image.save(tmp_path / "x.png")
-    mode, draws = transforms.InterpolationMode(interpolation), np.random.default_rng(0).random(DRAWS_PER_CROP)
+    mode, draws = transforms.InterpolationMode.BICUBIC, np.random.default_rng(0).random(DRAWS_PER_CROP)
     centre = transforms.CenterCrop(224)(transforms.Resize(256, mode)(image))
     crop = transforms.Resize((224, 224), mode)(image.crop(random_box(*size, draws)))
     for expected, own_draws in ((centre, None), (crop, draws)):
-        pixels = torch.tensor(decode_large(tmp_path / "x.png", 224, own_draws, interpolation)).permute(2, 0, 1)
+        pixels = torch.tensor(decode_large(tmp_path / "x.png", 224, own_draws)).permute(2, 0, 1)
         difference = (pixels.float() - pil_to_tensor(expected)).abs()
         assert difference.max() <= 2
         assert difference.mean() < 0.05

@@ -26,7 +26,7 @@ class Split(Protocol):
     def to(self, device: torch.device) -> Self:
         """The same images, delivered on `device`."""
 
-    def load(self, indices: Indices, crop_seed: int | None = None, *, interpolation: str = "bicubic") -> torch.Tensor:
+    def load(self, indices: Indices, crop_seed: int | None = None) -> torch.Tensor:
         """uint8 images, N x 3 x size x size, channels-last.
 
         A streamed split gives random resized crops decided by `crop_seed`, or centre crops without one. Images held in

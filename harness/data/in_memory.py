@@ -41,7 +41,7 @@ class MemorySplit:
     def to(self, device: torch.device) -> Self:
         return replace(self, pixels=self.pixels.to(device))
 
-    def load(self, indices: Indices, crop_seed: int | None = None, *, interpolation: str = "bicubic") -> torch.Tensor:
+    def load(self, indices: Indices, crop_seed: int | None = None) -> torch.Tensor:
         return self._select(indices).permute(0, 3, 1, 2)
 
     def _select(self, indices: Indices) -> torch.Tensor:

@@ -14,9 +14,7 @@ from harness.data.imagenet import open_imagenet
 from harness.data.in_memory import decode_folders, decode_small
 from harness.data.streamed import decode_large, stream_folders
 from harness.errors import HarnessError, unknown
-
-BUILT_IN = ("cifar100", "digits", "imagenet100", "imagenet1000")
-LARGEST_IN_MEMORY = 64
+from harness.spec.protocol import DATASETS, LARGEST_SMALL_IMAGE
 
 
 def open_dataset(dataset: str | Path, data_root: Path | None, *, image_size: int, smoke: bool) -> Dataset:
@@ -28,10 +26,10 @@ def open_dataset(dataset: str | Path, data_root: Path | None, *, image_size: int
     try:
         if isinstance(dataset, Path):
             folders = scan(dataset.absolute())
-            read = decode_folders if image_size <= LARGEST_IN_MEMORY else stream_folders
+            read = decode_folders if image_size <= LARGEST_SMALL_IMAGE else stream_folders
             return replace(read(folders, image_size), notes=folders.notes)
-        if dataset not in BUILT_IN:
-            raise unknown("dataset", dataset, BUILT_IN)
+        if dataset not in DATASETS:
+            raise unknown("dataset", dataset, DATASETS)
         if dataset == "digits":
             return open_digits()
         root = (data_root or cache_folder()).expanduser().absolute()
@@ -46,5 +44,5 @@ def open_dataset(dataset: str | Path, data_root: Path | None, *, image_size: int
 
 def read_image(path: Path, image_size: int) -> torch.Tensor:
     """One file as uint8, 3 x size x size, prepared as the test images of a dataset of that size are."""
-    decode = decode_small if image_size <= LARGEST_IN_MEMORY else decode_large
+    decode = decode_small if image_size <= LARGEST_SMALL_IMAGE else decode_large
     return torch.from_numpy(decode(path, image_size).copy()).permute(2, 0, 1)

@@ -52,14 +52,14 @@ class StreamedSplit:
     def to(self, device: torch.device) -> Self:
         return replace(self, device=device)
 
-    def load(self, indices: Indices, crop_seed: int | None = None, *, interpolation: str = "bicubic") -> torch.Tensor:
+    def load(self, indices: Indices, crop_seed: int | None = None) -> torch.Tensor:
         pixels = np.empty((len(indices), self.size, self.size, 3), np.uint8)
         # Drawn before the workers start, so that a crop depends only on the seed and its position in `indices`.
         draws = None if crop_seed is None else np.random.default_rng(crop_seed).random((len(indices), DRAWS_PER_CROP))
 
         def fill(position: int) -> None:
             own_draws = None if draws is None else draws[position].tolist()
-            pixels[position] = decode_large(self.path(indices[position]), self.size, own_draws, interpolation)
+            pixels[position] = decode_large(self.path(indices[position]), self.size, own_draws)
 
         for _ in in_parallel(fill, len(indices)):
             pass
@@ -79,17 +79,15 @@ def pack(names: Iterable[str]) -> tuple[NDArray[np.uint8], Indices]:
     return np.frombuffer(text, np.uint8), spans
 
 
-def decode_large(
-    path: str | Path, size: int, draws: Sequence[float] | None = None, interpolation: str = "bicubic"
-) -> NDArray[np.uint8]:
+def decode_large(path: str | Path, size: int, draws: Sequence[float] | None = None) -> NDArray[np.uint8]:
     """The random resized crop that `draws` decide, or without them the centre crop."""
     image = open_rgb(path, enough=4 * size)  # The smallest crop spans about a quarter of the short side.
     if draws is not None:
-        return _resize(image.crop(random_box(image.width, image.height, draws)), size, size, interpolation)
+        return _resize(image.crop(random_box(image.width, image.height, draws)), size, size)
     short = round(size * 256 / 224)
     width, height = (int(short * side / min(image.size)) for side in image.size)
     left, top = round((width - size) / 2), round((height - size) / 2)
-    return _resize(image, width, height, interpolation)[top : top + size, left : left + size]
+    return _resize(image, width, height)[top : top + size, left : left + size]
 
 
 def random_box(width: int, height: int, draws: Sequence[float]) -> tuple[int, int, int, int]:
@@ -107,11 +105,11 @@ def random_box(width: int, height: int, draws: Sequence[float]) -> tuple[int, in
     return left, top, left + across, top + down
 
 
-def _resize(image: Image.Image, width: int, height: int, interpolation: str) -> NDArray[np.uint8]:
-    """Pillow's filter in torch's vectorised kernel, which is fastest when each pixel is padded to 4 bytes."""
+def _resize(image: Image.Image, width: int, height: int) -> NDArray[np.uint8]:
+    """Pillow's bicubic filter in torch's vectorised kernel, which is fastest when each pixel is padded to 4 bytes."""
     padded = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
     padded = padded.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(padded, (height, width), mode=interpolation, antialias=True)
+    resized = torch.nn.functional.interpolate(padded, (height, width), mode="bicubic", antialias=True)
     rows = resized.permute(0, 2, 3, 1).contiguous().numpy()
     unpadded = Image.frombuffer("RGBX", (width, height), rows, "raw", "RGBX", 0, 1).tobytes("raw", "RGB")
     return np.frombuffer(unpadded, np.uint8).reshape(height, width, 3)
