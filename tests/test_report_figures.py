@@ -83,6 +83,31 @@ def test_steps_takes_the_selection_of_compare(tmp_path):
     assert {point.series: point.y for point in points} == {"D train.epochs=2": 20.0, "D train.epochs=130": 50.0}
 
 
+@pytest.mark.parametrize(
+    ("name", "method", "overrides"),
+    [
+        ("steps", "der", {}),
+        ("task-id", "supernet", {}),
+        ("centroids", "mctd", {"gate.centroids": 1}),
+        ("augmentation", "mctd", {"gate.augment": "cutout"}),
+    ],
+)
+def test_the_series_of_a_panel_show_the_same_seeds(tmp_path, name, method, overrides):
+    plant_each(tmp_path, "mctd", [50.0, 60.0, 52.0])
+    plant(tmp_path, method, 59.0, seed=1, overrides=overrides)
+    (plot,), _ = gather(name, Selection([tmp_path]), (), None)
+    assert {(point.y, point.n) for point in plot.panels["cifar100_b0s10"] if point.n} == {(59.0, 1), (60.0, 1)}
+    assert f"{name} on cifar100_b0s10 shows only the seeds that all its series have: 1." in plot.advice
+
+
+def test_series_without_a_common_seed_are_all_drawn_with_a_warning(tmp_path):
+    plant(tmp_path, "mctd", 60.0)
+    plant(tmp_path, "der", 59.0, seed=1)
+    (plot,), _ = gather("steps", Selection([tmp_path]), (), None)
+    assert {point.y for point in plot.panels["cifar100_b0s10"] if point.n} == {59.0, 60.0}
+    assert any("cannot be compared" in line for line in plot.advice)
+
+
 def test_training_shows_the_run_under_way(tmp_path):
     for seed, steps in enumerate((None, 0)):
         row = {"step": 1, "phase": "train", "epoch": 1, "lr": 0.1, "losses": {"ce": seed + 1.0}, "stats": {}}

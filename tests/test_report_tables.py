@@ -22,6 +22,12 @@ def rows(*words):
     return list(csv.DictReader(io.StringIO(result.stdout)))
 
 
+def lines(*words):
+    """A text table's lines from its first row on, with single spaces."""
+    body = harness(*words).stdout.partition("--\n")[2]
+    return [" ".join(line.split()) for line in body.splitlines()]
+
+
 def cell(root, *words, method="mctd", metric="avg_top1", protocol="cifar100_b0s10"):
     found = rows("table", "1", "--format", "csv", "--results", root, *words)
     (row,) = [row for row in found if (row["method"], row["metric"], row["protocol"]) == (method, metric, protocol)]
@@ -236,10 +242,29 @@ def test_the_command_that_fills_a_gap_stays_at_the_stores_scale(tmp_path):
     assert "--scale smoke" in harness("compare", "mctd:gate.zeta=4", "--results", tmp_path).output
 
 
-def test_means_over_different_seeds_are_not_ranked(tmp_path):
+def test_means_are_ranked_on_their_common_seeds(tmp_path):
     plant_each(tmp_path, "der", [60.0, 50.0])
     plant(tmp_path, "mctd", 59.0)
     words = ("compare", "der", "mctd", "--metric", "avg", "--results", tmp_path)
-    assert ("*" in harness(*words).output, "different seeds" in harness(*words).output) == (False, True)
+    assert lines(*words)[:3] == ["DER 55.00 ± 7.07 (n=2)", "DER, common seeds 60.00 (n=1) *", "MCTD 59.00 (n=1)"]
     plant(tmp_path, "mctd", 49.0, 1)
-    assert "55.00 ± 7.07 (n=2) *" in harness(*words).output
+    assert lines(*words)[:2] == ["DER 55.00 ± 7.07 (n=2) *", "MCTD 54.00 ± 7.07 (n=2)"]
+    assert "ommon seeds" not in harness(*words).output
+
+
+def test_rows_without_a_common_seed_are_not_ranked(tmp_path):
+    plant(tmp_path, "der", 60.0)
+    plant(tmp_path, "mctd", 59.0, seed=1)
+    output = harness("compare", "der", "mctd", "--results", tmp_path).output
+    assert ("*" in output, "cannot be compared" in output) == (False, True)
+
+
+def test_an_ablation_with_fewer_seeds_stands_beside_those_seeds_of_the_full_method(tmp_path):
+    plant_each(tmp_path, "mctd", [60.0, 50.0, 52.0])
+    plant(tmp_path, "mctd", 59.0, overrides={"gate.distill": False})
+    words = ("table", "5", "--results", tmp_path)
+    assert [line for line in lines(*words) if "common seeds" in line] == [
+        "Gate + DA + KD + LA common seeds 60.00 (n=1) 60.00 (n=1)"
+    ]
+    found = [row for row in rows(*words, "--format", "csv") if row["mean"] and row["metric"] == "avg_top1"]
+    assert [(row["mean"], row["common_mean"]) for row in found] == [("59.0", "59.0"), ("54.0", "60.0")]

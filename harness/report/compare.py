@@ -2,20 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
 from harness.errors import HarnessError
+from harness.report.cells import Cell, common_seeds, paired
 from harness.report.document import Document, Grid, Row, Text
 from harness.report.entries import parse_entries, refuse_mixed_splits, swept
 from harness.report.metrics import FORGETTING, PARAMS, TIME, Metric
-from harness.report.numbers import show_effect, show_summary
+from harness.report.numbers import COMMON, common_columns, common_legend, show_effect, show_summary
 from harness.report.selection import Selection, Target
 from harness.report.stats import Summary, summarise
 from harness.report.variants import MCTD, Variant
-from harness.report.view import Cell, View, paired
+from harness.report.view import View
 from harness.spec.values import Overrides, show_overrides
 
 _Group = tuple[Target, Overrides]
 """What a column stands for: a protocol, and one value of each swept key."""
+_Line = tuple[str, str]
+"""An entry's label, and what follows it."""
+_NARROWED = f", {COMMON}"
 
 
 def comparison(
@@ -34,20 +39,26 @@ def comparison(
     }
     if not entries:
         cells = {label: row for label, row in cells.items() if any(cell.gap != "not run" for cell in row)} or cells
-    baseline = cells.get(reference.label) if reference else None
     document = Document(f"Comparison ({view.description})")
     names = [" ".join(filter(None, (target.name, show_overrides(settings)))) for target, settings in groups]
     layouts = [[(index, metric) for index in range(len(groups))] for metric in metrics]
     for layout in layouts if len(groups) > 1 else [[(0, metric) for metric in metrics]]:
-        columns = [_column(document, view, cells, baseline, index, metric) for index, metric in layout]
-        labels = _labels(cells, baseline)
+        columns = []
+        for index, metric in layout:
+            column = {label: row[index] for label, row in cells.items()}
+            columns.append(_column(document, view, column, column.get(reference.label) if reference else None, metric))
+        rows = [
+            [Text("".join(line)), *(texts.get(line, Text("")) for texts in columns)]
+            for line in product(cells, ("", _NARROWED, *([_minus(reference)] if reference else [])))
+            if any(line in texts for texts in columns)
+        ]
         headings = [(names[index], metric.label) for index, metric in layout]
-        document.grids.append(Grid([("", "Method"), *headings], list(zip(labels, *columns, strict=True)), labels=1))
+        document.grids.append(Grid([("", "Method"), *headings], rows, labels=1))
     everything = [cell for row in cells.values() for cell in row]
     machines = {entry.hardware for cell in everything for record in cell.records for entry in record.provenance}
     if TIME in metrics and len(machines) > 1:
         view.warn(f"Training times come from different hardware: {'; '.join(sorted(machines))}.")
-    document.legend = list(_legend(metrics, baseline is not None))
+    document.legend = list(_legend(metrics, document.data))
     document.notes = view.notes() + ([] if any(cell.runs for cell in everything) else view.elsewhere())
     document.commands = view.commands(cell for cell in everything if not cell.complete)
     return document
@@ -83,39 +94,31 @@ def _view(variants: Sequence[Variant], selection: Selection) -> tuple[View, list
     return view, [(target, settings) for target in targets for settings in sweep]
 
 
-def _labels(cells: dict[str, list[Cell]], baseline: list[Cell] | None) -> Iterator[Text]:
-    for label, row in cells.items():
-        yield Text(label)
-        if baseline and row is not baseline:
-            yield Text(f"{label} minus {baseline[0].variant.label}")
-
-
 def _column(
-    document: Document,
-    view: View,
-    cells: dict[str, list[Cell]],
-    baseline: list[Cell] | None,
-    index: int,
-    metric: Metric,
-) -> list[Text]:
-    summaries = [row[index].summary(metric) for row in cells.values()]
-    means = [summary.mean for summary in summaries if summary]
+    document: Document, view: View, cells: dict[str, Cell], baseline: Cell | None, metric: Metric
+) -> dict[_Line, Text]:
+    seeds = common_seeds(cells.values())
+    commons = {label: cell.only(seeds).summary(metric) for label, cell in cells.items()}
+    means = [common.mean for common in commons.values() if common]
     best = (min if metric.lower_is_better else max)(means) if len(means) > 1 else None
-    if len({tuple(record.seed for record in row[index].records) for row in cells.values()} - {()}) > 1:
-        # Class orders differ by more than most methods do, so such means cannot be ranked.
-        best = None
-        view.warn("Where a column's rows have different seeds, no mean is marked best. Use --against to pair them.")
-    texts = []
-    for row, summary in zip(cells.values(), summaries, strict=True):
-        cell, effect = row[index], None
-        texts.append(Text(show_summary(summary, metric), bold=summary.mean == best) if summary else Text(cell.gap))
-        other = baseline[index] if baseline and row is not baseline else None
+    texts = {}
+    for label, cell in cells.items():
+        summary, common, effect = cell.summary(metric), commons[label], None
+        texts[label, ""] = Text(show_summary(summary, metric) if summary else cell.gap)
+        if common:
+            line = (label, "" if cell.seeds == seeds else _NARROWED)
+            texts[line] = Text(show_summary(common, metric), bold=common.mean == best)
+        other = None if cell is baseline else baseline
         if other:
             pairs = [[metric.of(run.record) for run in pair] for pair in paired([cell, other])]
             effect = summarise(a - b for a, b in pairs if a is not None and b is not None)
-            texts.append(Text(show_effect(effect, metric) if effect else "no pairs"))
-        document.data.append(_row(view, cell, metric, summary, other, effect))
+            texts[label, _minus(other.variant)] = Text(show_effect(effect, metric) if effect else "no pairs")
+        document.data.append({**_row(view, cell, metric, summary, other, effect), **common_columns(common)})
     return texts
+
+
+def _minus(reference: Variant) -> str:
+    return f" minus {reference.label}"
 
 
 def _row(
@@ -142,11 +145,12 @@ def _row(
     }
 
 
-def _legend(metrics: Sequence[Metric], against: bool) -> Iterator[str]:
+def _legend(metrics: Sequence[Metric], rows: Sequence[Row]) -> Iterator[str]:
     yield "Mean ± standard deviation over n runs, accuracies in %. The best mean of each column is bold, or starred."
+    yield from common_legend(rows)
     if FORGETTING in metrics:
         yield "Forgetting: each earlier task's best top-1 less its last, mean over those tasks."
     if PARAMS in metrics or TIME in metrics:
         yield "#P: millions of parameters, mean over steps. A gate's #P and training time include what it gates."
-    if against:
+    if any(row["against"] for row in rows):
         yield "Differences: mean [95% t interval] over n pairs of runs with the same seed and class order."

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from harness.errors import HarnessError
+from harness.report.cells import Cell, common_seeds
 from harness.report.entries import parse_entries, refuse_mixed_splits, swept
 from harness.report.points import POINTS, Point
 from harness.report.selection import Selection, Target
 from harness.report.studies import TAKE_ANY_METHOD, FigureStudy, figures
 from harness.report.variants import Variant
-from harness.report.view import Cell, View
+from harness.report.view import View
 from harness.spec.values import show_overrides
 
 _ONE_RUN = ("confusion", "tsne", "training")
@@ -79,7 +80,11 @@ def _on(
     view = View(selection, wants, started=study.kind == "training")
     cells = {target.name: [view.cell(target, variant) for variant in variants(target)] for target in targets}
     one_seed = seed if study.kind in _ONE_RUN else None
-    drawn = {key: list(POINTS[study.kind](view, [_of(cell, one_seed) for cell in row])) for key, row in cells.items()}
+    if study.kind in _ONE_RUN:
+        shown = {key: [cell if seed is None else cell.only({seed}) for cell in row] for key, row in cells.items()}
+    else:
+        shown = {key: _comparable(view, f"{name} on {key}", row) for key, row in cells.items()}
+    drawn = {key: list(POINTS[study.kind](view, row)) for key, row in shown.items()}
     panels = {protocol: points for protocol, points in drawn.items() if any(point.n for point in points)}
     if named:
         commands = view.commands(cell for row in cells.values() for cell in row if not cell.complete)
@@ -107,9 +112,15 @@ def _across_sweep(variants: Sequence[Variant], selection: Selection) -> list[Var
     return [replace(one, label=label, settings={**extra, **one.settings}) for label, (one, extra) in labelled.items()]
 
 
-def _of(cell: Cell, seed: int | None) -> Cell:
-    return replace(
-        cell,
-        runs=[run for run in cell.runs if seed in (None, run.record.seed)],
-        unfinished=[run for run in cell.unfinished if seed in (None, run.record.seed)],
-    )
+def _comparable(view: View, panel: str, cells: Sequence[Cell]) -> list[Cell]:
+    """A reader compares the series of a panel by eye, so all show the same seeds."""
+    seeds = common_seeds(cells)
+    if any(cell.seeds > seeds for cell in cells):
+        listed = ", ".join(map(str, sorted(seeds)))
+        view.warn(
+            f"{panel} shows only the seeds that all its series have: {listed}."
+            if seeds
+            else f"{panel} has no seed that all its series share, so they cannot be compared."
+        )
+    cut = [cell.only(seeds) for cell in cells]
+    return [own if own.runs or own.gap == "unfinished" else cell for own, cell in zip(cut, cells, strict=True)]

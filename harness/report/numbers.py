@@ -1,9 +1,27 @@
 """How measured numbers are printed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
+from harness.report.document import Row
 from harness.report.metrics import GATE_PARAMS, PARAMS, TIME, Metric
 from harness.report.stats import Summary
+
+COMMON = "common seeds"
+
+
+def common_columns(summary: Summary | None) -> dict[str, float | None]:
+    """For CSV. They are filled in every row, so that a column can be compared as it stands."""
+    return {f"common_{name}": getattr(summary, name, None) for name in ("mean", "std", "n")}
+
+
+def common_legend(rows: Sequence[Row]) -> Iterator[str]:
+    if any(row["n"] and row["common_n"] is None for row in rows):
+        yield "Some columns have no seed that all their rows share, so those rows cannot be compared."
+    if any(row["common_n"] not in (None, row["n"]) for row in rows):
+        yield (
+            "Common seeds: over only the seeds that all rows of the column have."
+            " Class orders differ by more than most methods do, so compare rows on these."
+        )
 
 
 def show_summary(summary: Summary, metric: Metric) -> str:

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from harness.report.cells import Cell
 from harness.report.metrics import AVG, LAST, Metric, top1
 from harness.report.published import der_curve
 from harness.report.results import Stored
 from harness.report.stats import summarise
-from harness.report.view import Cell, View
+from harness.report.view import View
 from harness.store import Record
 
 

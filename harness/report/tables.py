@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from harness.errors import HarnessError
+from harness.report.cells import common_seeds
 from harness.report.document import Document, Grid, Row, Text
 from harness.report.metrics import GATE_PARAMS, PARAMS, Metric
-from harness.report.numbers import show_difference, show_summary
+from harness.report.numbers import COMMON, common_columns, common_legend, show_difference, show_summary
 from harness.report.published import Published, published
 from harness.report.selection import Selection, Target
 from harness.report.stats import Summary
@@ -23,7 +24,13 @@ class _Entry:
     measured: Summary | None
     gap: str
     published: Published | None
-    difference: float | None
+    difference: float | None = None
+    common: Summary | None = None
+    """Over the seeds that all rows have."""
+
+    @property
+    def narrowed(self) -> bool:
+        return bool(self.common and self.measured and self.common.n < self.measured.n)
 
 
 def paper_table(number: str, selection: Selection) -> Document:
@@ -42,8 +49,13 @@ def paper_table(number: str, selection: Selection) -> Document:
     document = Document(f"Table {number}: {study.summary}{elsewhere} ({view.description})")
     for targets, rows in blocks:
         lines: list[list[Text]] = []
+        common = {target: common_seeds(view.cell(target, row) for row in rows if row.runnable) for target in targets}
         for variant in rows:
-            entries = [_entry(view, number, target, variant, metric) for target in targets for metric in study.metrics]
+            entries = [
+                _entry(view, number, target, variant, metric, seeds)
+                for target, seeds in common.items()
+                for metric in study.metrics
+            ]
             lines += _lines(document, variant, entries)
             document.data += [_row(view, number, variant, entry) for entry in entries]
         columns = [(target.name, metric.label) for target in targets for metric in study.metrics]
@@ -56,16 +68,17 @@ def paper_table(number: str, selection: Selection) -> Document:
     return document
 
 
-def _entry(view: View, table: str, target: Target, variant: Variant, metric: Metric) -> _Entry:
+def _entry(view: View, table: str, target: Target, variant: Variant, metric: Metric, seeds: frozenset[int]) -> _Entry:
     if metric == PARAMS and variant == MCTD:
         metric = GATE_PARAMS
     value = published(target.name, variant.published, metric.name, table) if view.split == "test" else None
     if not variant.runnable:
-        return _Entry(target.name, metric, None, "published only", value, None)
+        return _Entry(target.name, metric, None, "published only", value)
     cell = view.cell(target, variant)
     measured = cell.summary(metric)
     difference = measured.mean - float(value.value) if measured and value and view.comparable else None
-    return _Entry(target.name, metric, measured, "" if measured else cell.gap, value, difference)
+    gap = "" if measured else cell.gap
+    return _Entry(target.name, metric, measured, gap, value, difference, cell.only(seeds).summary(metric))
 
 
 def _lines(document: Document, variant: Variant, entries: Sequence[_Entry]) -> Iterator[list[Text]]:
@@ -73,6 +86,9 @@ def _lines(document: Document, variant: Variant, entries: Sequence[_Entry]) -> I
         if entry.measured:
             return Text(show_summary(entry.measured, entry.metric))
         return Text("" if entry.metric in (PARAMS, GATE_PARAMS) else entry.gap)
+
+    def common(entry: _Entry) -> Text:
+        return Text(show_summary(entry.common, entry.metric) if entry.common else "")
 
     def printed(entry: _Entry) -> Text:
         if not (value := entry.published):
@@ -85,6 +101,7 @@ def _lines(document: Document, variant: Variant, entries: Sequence[_Entry]) -> I
 
     for source, show, wanted in (
         ("measured", measured, variant.runnable),
+        (COMMON, common, any(entry.narrowed for entry in entries)),
         ("published", printed, any(entry.published for entry in entries)),
         ("difference", difference, any(entry.difference is not None for entry in entries)),
     ):
@@ -111,11 +128,13 @@ def _row(view: View, table: str, variant: Variant, entry: _Entry) -> Row:
         "published_std": value.std if value else None,
         "difference": entry.difference,
         "doubt": value.doubt if value else None,
+        **common_columns(entry.common),
     }
 
 
 def _legend(view: View, metrics: Sequence[Metric], rows: Sequence[Row]) -> Iterator[str]:
     yield "Measured: mean ± standard deviation over n runs, in %. Avg is the mean over all steps, Last the final step."
+    yield from common_legend(rows)
     if PARAMS in metrics:
         yield "#P: millions of parameters, mean over steps. MCTD's is its gate alone, on top of the supernet."
         yield "DER is Dynamically Expandable Representation."

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from harness.report.cells import Cell, paired
 from harness.report.claims import CLAIMS, Claim, Evidence
 from harness.report.document import Document, Grid, Row, Text
 from harness.report.numbers import show_difference, show_effect
 from harness.report.published import published
 from harness.report.selection import Selection, Target
 from harness.report.stats import Summary, summarise
-from harness.report.view import Cell, View, paired
+from harness.report.view import View
 
 VERDICTS = SUPPORTED, CONTRADICTED, UNDECIDED, NOT_RUN = ("supported", "contradicted", "undecided", "not run")
 TOLERANCE = 1.0
@@ -140,7 +141,7 @@ def _with_published(finding: Finding, targets: Sequence[Target]) -> Finding:
 def _settle(view: View, cells: Sequence[Cell], pairs: int) -> str:
     """Three orders, or two more where three or more leave it open."""
     seeds = 3 if pairs < 3 else pairs + 2
-    lacking = [cell for cell in cells if not set(range(seeds)) <= {record.seed for record in cell.records}]
+    lacking = [cell for cell in cells if not set(range(seeds)) <= cell.seeds]
     return " && ".join(view.commands(lacking, seeds=seeds))
 
 

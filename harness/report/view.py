@@ -3,15 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from harness.report.metrics import Metric
+from harness.report.cells import Cell, redefined
 from harness.report.results import Stored, split
 from harness.report.selection import Selection, Target
-from harness.report.stats import Summary, summarise
 from harness.report.variants import Variant
 from harness.spec.digest import code_digest
 from harness.spec.methods import find_method
@@ -21,50 +18,6 @@ from harness.spec.values import Overrides, show_overrides
 from harness.store import DamagedError, Record
 
 Want = tuple[Target, Variant]
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One variant on one protocol: a run per seed."""
-
-    target: Target
-    variant: Variant
-    runs: Sequence[Stored] = ()
-    """The finished ones."""
-    unfinished: Sequence[Stored] = ()
-    conflict: str = ""
-    """Why the stored runs cannot be taken together. The cell then has none."""
-
-    @property
-    def records(self) -> list[Record]:
-        return [run.record for run in self.runs]
-
-    @property
-    def gap(self) -> str:
-        if self.conflict:
-            return "conflict"
-        if self.runs:
-            return "n/a"
-        return "unfinished" if any(run.record.steps for run in self.unfinished) else "not run"
-
-    @property
-    def complete(self) -> bool:
-        return bool(self.conflict) or (len(self.runs) >= self.target.seeds and not self.unfinished)
-
-    def summary(self, metric: Metric) -> Summary | None:
-        return summarise(map(metric.of, self.records))
-
-
-def paired(cells: Sequence[Cell]) -> list[tuple[Stored, ...]]:
-    """For each seed that all cells have finished on the same images in the same class order, their runs."""
-    by_seed = [{run.record.seed: run for run in cell.runs} for cell in cells]
-    groups = [tuple(runs[seed] for runs in by_seed) for seed in by_seed[0] if all(seed in runs for runs in by_seed)]
-    return [
-        group
-        for group in groups
-        if _all_equal((record.data, record.class_order) for _, record in group)
-        and not _redefined([record for _, record in group])
-    ]
 
 
 class View:
@@ -100,13 +53,7 @@ class View:
 
     def cell(self, target: Target, variant: Variant) -> Cell:
         runs = [run for run in self._matching(target, variant) if run.record.scale == self.scale]
-        done = [run for run in runs if run.record.finished]
-        seeds = {run.record.seed for run in done}
-        pending = [run for run in runs if run.record.seed not in seeds]
-        if conflict := _conflict(done or [run for run in pending if run.record.steps]):
-            cell = Cell(target, variant, conflict=conflict)
-        else:
-            cell = Cell(target, variant, _by_seed(done), _by_seed(pending))
+        cell = Cell.of(target, variant, runs)
         self._cells[target.name, variant.method, show_overrides(variant.settings)] = cell
         return cell
 
@@ -136,7 +83,7 @@ class View:
         notes += [f"{_some(names)}: {remark}" for remark, names in places.items()]
         notes += [
             f"{name} stands for different data or class splits in different cells. Do not compare them."
-            for name in _redefined([record for cell in cells for record in cell.records])
+            for name in redefined([record for cell in cells for record in cell.records])
         ]
         overruled = {key for cell in cells for key in cell.variant.settings} & self.selection.fixed.keys()
         notes += [f"--set {key} does not apply where a row sets that key itself." for key in sorted(overruled)]
@@ -216,36 +163,6 @@ def _changed_files(records: Sequence[Record], method: str | None, order: object)
             classes = [name for _, name in sorted(zip(record.class_order, record.class_names, strict=True))]
             if list(class_order(order, "", classes, record.seed)) != record.class_order:
                 yield f"was trained in another class order than {order} now has."
-
-
-def _conflict(runs: Sequence[Stored]) -> str:
-    for (folder, record), (other_folder, other) in pairwise(_by_seed(runs)):
-        faults = {
-            "were trained on different data": record.data != other.data,
-            "have different protocols of one name": record.protocol_fields != other.protocol_fields,
-            "have different recipes": record.recipe != other.recipe,
-            "are two trainings of one seed": record.seed == other.seed,
-        }
-        if fault := next((fault for fault, found in faults.items() if found), None):
-            return f"{folder.path} and {other_folder.path} {fault}. Read their stores apart, or move one away."
-    return ""
-
-
-def _redefined(records: Iterable[Record]) -> list[str]:
-    """The protocol names that mean more than one thing among these records."""
-    meanings = defaultdict(list)
-    for record in records:
-        meanings[record.protocol].append((record.data, record.protocol_fields))
-    return [name for name, found in meanings.items() if not _all_equal(found)]
-
-
-def _all_equal(values: Iterable[object]) -> bool:
-    first, *rest = values
-    return all(value == first for value in rest)
-
-
-def _by_seed(runs: Iterable[Stored]) -> list[Stored]:
-    return sorted(runs, key=lambda run: run.record.seed)
 
 
 def _seeds(cells: Iterable[Cell]) -> int | None:
