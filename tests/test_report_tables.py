@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,13 @@ def test_an_empty_store_gives_published_values_and_the_command(tmp_path):
     assert "harness run --for table1" in output
     row = cell(tmp_path)
     assert (row["mean"], row["n"], row["gap"], row["published"]) == ("", "0", "not run", "77.40")
+
+
+@pytest.mark.parametrize("command", ["table 1", "compare der", "verify"])
+def test_the_commands_can_be_left_out(tmp_path, command):
+    words = (*command.split(), "--results", tmp_path)
+    assert "harness run" in harness(*words).output
+    assert not re.search("harness run| Run", harness(*words, "--no-commands").output)
 
 
 def test_an_unfinished_seed_counts_in_no_mean(tmp_path):

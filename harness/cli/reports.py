@@ -1,6 +1,7 @@
 """The commands that only read the store: table, plot, verify, compare and export."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,9 @@ _METRICS = ("avg", "last", "forgetting", "params", "time", "avg5", "last5")
 
 _format_option = click.option(
     "--format", "form", type=click.Choice(["text", "markdown", "latex", "csv"]), default="text", show_default=True
+)
+_commands_option = click.option(
+    "--commands/--no-commands", default=True, help="End with the commands that train what is missing."
 )
 
 
@@ -38,9 +42,11 @@ def _selecting(command: Callable[..., None]) -> Callable[..., None]:
     return select
 
 
-def _print(document: "Document", form: str) -> None:
+def _print(document: "Document", form: str, commands: bool) -> None:
     from harness.report.document import FORMATS
 
+    if not commands:
+        document.commands = []
     click.echo(FORMATS[form](document), nl=False)
     if form == "csv":
         _tell(document.advice())
@@ -54,12 +60,13 @@ def _tell(lines: list[str]) -> None:
 @click.command()
 @click.argument("number", metavar="1|2|3|4|5")
 @_format_option
+@_commands_option
 @_selecting
-def table(selection: "Selection", number: str, form: str) -> None:
+def table(selection: "Selection", number: str, form: str, commands: bool) -> None:
     """Print one of the paper's tables, measured and published."""
     from harness.report.tables import paper_table
 
-    _print(paper_table(number.removeprefix("table"), selection), form)
+    _print(paper_table(number.removeprefix("table"), selection), form, commands)
 
 
 @click.command()
@@ -99,13 +106,15 @@ def plot(
 @click.command()
 @click.option("--strict", is_flag=True, help="Exit with 1 if anything is contradicted.")
 @_format_option
+@_commands_option
 @_selecting
-def verify(selection: "Selection", strict: bool, form: str) -> None:
+def verify(selection: "Selection", strict: bool, form: str, commands: bool) -> None:
     """Hold the paper's claims against what was measured."""
     from harness.report.verify import CONTRADICTED, findings, verification
 
     view, found = findings(selection)
-    _print(verification(view, found), form)
+    found = found if commands else [replace(finding, command="") for finding in found]
+    _print(verification(view, found), form, commands)
     if strict and any(finding.verdict == CONTRADICTED for finding in found):
         raise SystemExit(1)
 
@@ -117,9 +126,15 @@ def verify(selection: "Selection", strict: bool, form: str) -> None:
     "--metric", "metrics", type=click.Choice(_METRICS), multiple=True, default=_METRICS[:5], help="Repeatable."
 )
 @_format_option
+@_commands_option
 @_selecting
 def compare(
-    selection: "Selection", entries: tuple[str, ...], against: str | None, metrics: tuple[str, ...], form: str
+    selection: "Selection",
+    entries: tuple[str, ...],
+    against: str | None,
+    metrics: tuple[str, ...],
+    form: str,
+    commands: bool,
 ) -> None:
     """Make your own table, across protocols or a swept key.
 
@@ -128,7 +143,7 @@ def compare(
     from harness.report.compare import comparison
     from harness.report.metrics import CHOICES
 
-    _print(comparison(entries, against, [CHOICES[name] for name in dict.fromkeys(metrics)], selection), form)
+    _print(comparison(entries, against, [CHOICES[name] for name in dict.fromkeys(metrics)], selection), form, commands)
 
 
 @click.command()

@@ -9,7 +9,7 @@ from harness.report.metrics import Metric
 from harness.report.results import Stored
 from harness.report.selection import Target
 from harness.report.stats import Summary, summarise
-from harness.report.variants import Variant
+from harness.report.variants import Variant, tuned
 from harness.store import Record
 
 
@@ -33,6 +33,13 @@ class Cell:
         if conflict := _conflict(done or [run for run in pending if run.record.steps]):
             return cls(target, variant, conflict=conflict)
         return cls(target, variant, _by_seed(done), _by_seed(pending))
+
+    @property
+    def name(self) -> str:
+        """By what was run. A label such as "20" means nothing outside its figure, and one run can have several."""
+        runs = [*self.runs, *self.unfinished]
+        settings = runs[0].record.overrides if runs else self.variant.settings
+        return f"{tuned(self.variant.method, settings).label} on {self.target.name}"
 
     @property
     def seeds(self) -> frozenset[int]:

@@ -20,6 +20,8 @@ from harness.spec.methods import METHODS
 COLOURS = sns.color_palette("colorblind")
 _LINE_COLOURS = [COLOURS[index] for index in (0, 1, 2, 3, 4, 5, 9)]
 _MARKERS = "osD^vPX<>hp"
+_DASHES = ("-", ":", "-.")
+"""For each round of the colours."""
 _METHOD_LABELS = [method.label for method in METHODS.values()]
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -63,7 +65,8 @@ def _lines(ax: Axes, points: Sequence[Point], *, averages: bool = False) -> None
         else:
             look = taken[name] if name in taken else next(free)
             colour, marker = _LINE_COLOURS[look % len(_LINE_COLOURS)], _MARKERS[look % len(_MARKERS)]
-            (drawn,) = ax.plot(x, y, color=colour, marker=marker, markevery=math.ceil(len(x) / 15))
+            dashes = _DASHES[look // len(_LINE_COLOURS) % len(_DASHES)]
+            (drawn,) = ax.plot(x, y, color=colour, marker=marker, linestyle=dashes, markevery=math.ceil(len(x) / 15))
         spread = np.array([point.std or 0.0 for point in line])
         ax.fill_between(x, y - spread, y + spread, color=drawn.get_color(), alpha=0.15, linewidth=0)
         average = f", Avg {fmean(y):.1f}" if averages and not name.endswith("(unfinished)") else ""

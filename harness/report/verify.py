@@ -158,11 +158,11 @@ def verification(view: View, found: Sequence[Finding]) -> Document:
     commands = {command: str(n) for n, command in enumerate(dict.fromkeys(f.command for f in found if f.command), 1)}
     for first, controls in (("Claim", False), ("Control", True)):
         lines = [
-            [*_line(document, finding), Text(commands.get(finding.command, ""))]
+            [*_line(document, finding), *[Text(commands.get(finding.command, ""))] * bool(commands)]
             for finding in found
             if (finding.claim.section == "control") == controls
         ]
-        headings = ("Sec.", first, "Protocol", "Published", "Measured", "Verdict", "Run")
+        headings = ("Sec.", first, "Protocol", "Published", "Measured", "Verdict", *["Run"] * bool(commands))
         document.grids.append(Grid([("", heading) for heading in headings], lines, labels=len(headings)))
     document.data = [_row(view, finding) for finding in found]
     document.notes = view.notes() + ([] if any(finding.effect for finding in found) else view.elsewhere())

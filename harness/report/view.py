@@ -79,7 +79,7 @@ class View:
         places: dict[str, list[str]] = defaultdict(list)
         for cell in cells:
             for remark in self._remarks(cell):
-                places[remark].append(f"{cell.variant.label} on {cell.target.name}")
+                places[remark].append(cell.name)
         notes += [f"{_some(names)}: {remark}" for remark, names in places.items()]
         notes += [
             f"{name} stands for different data or class splits in different cells. Do not compare them."
