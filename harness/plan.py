@@ -1,25 +1,20 @@
-"""From what was asked for to a graph of jobs, less what the store already holds."""
+"""From the runs that are wanted to a graph of jobs, less what the store already holds."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 from uuid import uuid4
 
-from harness.errors import HarnessError, unknown
-from harness.spec.digest import code_digest, refuse_shared_neighbours
-from harness.spec.methods import find_method
-from harness.spec.protocol import Protocol
-from harness.spec.run import Request, Run, RunKey, method_keys, resolve
-from harness.spec.values import Overrides
+from harness.errors import HarnessError
+from harness.spec.digest import code_digest
+from harness.spec.run import Run, RunKey
 from harness.store import DamagedError, Record, RunFolder, Store
 from harness.store.lookup import with_descendants
 from harness.units import counted
 
 if TYPE_CHECKING:
     from harness.data.dataset import Dataset
-
-MOST_RUNS = 20_000
 
 
 @dataclass(frozen=True)
@@ -51,37 +46,6 @@ class Plan:
     """Damaged records that nothing restores."""
     dependants: list[RunKey] = field(default_factory=list)
     """Other stored runs that were built on the conflicts, and would be set aside with them."""
-
-
-def expand(
-    requests: Sequence[Request],
-    protocols: Mapping[str, Protocol],
-    sweep: Sequence[Overrides],
-    scale: str,
-    seeds: int | None,
-) -> list[Run]:
-    """Every stage that `requests` need under each of the `sweep`'s settings. All first seeds come before any second."""
-    methods = {request.method: find_method(request.method) for request in requests}
-    if len({method.name for method in methods.values()}) != len(set(methods.values())):
-        raise HarnessError("Two different method files have the same name. Rename one.")
-    known = {
-        key for request in requests for key in method_keys(methods[request.method], protocols[request.protocol], scale)
-    }
-    refuse_shared_neighbours(methods.values())
-    if strange := [key for key in sweep[0] if key not in known]:
-        raise unknown(f"recipe key for {', '.join(list(methods)[:4])}:", strange[0], known)
-    counts = {name: seeds or protocol.default_seeds for name, protocol in protocols.items()}
-    if (total := len(sweep) * sum(counts[request.protocol] for request in requests)) > MOST_RUNS:
-        raise HarnessError(f"That is {total:,} runs, and one command takes at most {MOST_RUNS:,}.")
-    runs: dict[RunKey, Run] = {}
-    for seed in range(max(counts.values())):
-        for request in (request for request in requests if seed < counts[request.protocol]):
-            for settings in sweep:
-                protocol, method = protocols[request.protocol], methods[request.method]
-                for stage in resolve(protocol, method, scale, seed, {**settings, **request.overrides}).lineage():
-                    if runs.setdefault(stage.key, stage).order != stage.order:
-                        raise HarnessError(f"Two order files are named {stage.recipe['order']}. Rename one.")
-    return list(runs.values())
 
 
 def open_data(run: Run, data: Path | None) -> "Dataset":

@@ -6,7 +6,6 @@ import time
 
 import pytest
 
-from harness.cli.planning import requested_runs
 from harness.errors import HarnessError
 from harness.launch.cluster import Cluster, check_slurm
 from harness.launch.snapshot import Snapshot
@@ -16,6 +15,7 @@ from harness.provenance import git_commit
 from harness.spec.digest import code_digest
 from harness.store import Store
 from harness.store.submissions import Batch
+from harness.sweep import requested_runs
 
 
 @pytest.fixture(autouse=True)

@@ -8,12 +8,12 @@ import pytest
 import torch
 from launching import ONE_DIVERGES, PUPPET_RUN, SMOKE, background_run, has_ended, notes, numbers, until, write_puppet
 
-from harness.cli.planning import requested_runs
 from harness.errors import HarnessError
 from harness.launch import process
 from harness.launch.graph import Graph
 from harness.launch.local import Layout
 from harness.plan import Job
+from harness.sweep import requested_runs
 
 
 def graph_of(*settings, seeds=2):

@@ -11,13 +11,14 @@ from dataclasses import replace
 
 import pytest
 
-from harness.cli.planning import Order, requested_runs
+from harness.cli.planning import Planner
 from harness.errors import HarnessError
 from harness.launch import queue
 from harness.launch.status import START_MARK
 from harness.store import Progress, StepResult, Store
 from harness.store.attempts import LEASE_SECONDS
 from harness.store.submissions import Batch, Ticket, add_ticket
+from harness.sweep import requested_runs
 
 STEP = StepResult(
     step=1, classes=2, top1=1, top5=1, task_top1=[], params_m=1, own_params_m=1, memory=0, seconds=0, own_seconds=0
@@ -36,7 +37,7 @@ def add_run(store):
     def add(seed=0, steps=0):
         run = requested_runs(["digits_b0s5"], ["supernet"], [], [], "smoke", seed + 1)[seed]
         folder = store.folder(run.key)
-        folder.write_record(replace(Order([run], store, None, None, False).record(run), steps=[STEP] * steps))
+        folder.write_record(replace(Planner([run], store, None, None, False).record(run), steps=[STEP] * steps))
         return folder
 
     return add

@@ -7,7 +7,7 @@ from contextlib import suppress
 import click
 import psutil
 
-from harness.cli.selecting import Selection, selecting
+from harness.cli.selecting import StoredRuns, selecting
 from harness.errors import HarnessError
 from harness.launch.queue import Queue, cancel_jobs
 from harness.launch.status import STATES, Status, status_of
@@ -17,14 +17,14 @@ from harness.store.submissions import Ticket, last_ticket, log_files, mark_cance
 from harness.units import counted, duration
 
 
-def _open_tickets(selection: Selection) -> dict[RunFolder, Ticket]:
+def _open_tickets(selection: StoredRuns) -> dict[RunFolder, Ticket]:
     found = {folder: last_ticket(folder) for folder, record in selection.runs if not record.finished}
     return {folder: ticket for folder, ticket in found.items() if ticket}
 
 
 @click.command()
 @selecting
-def status(selection: Selection) -> None:
+def status(selection: StoredRuns) -> None:
     """Show how each run is doing."""
     from tabulate import tabulate
 
@@ -57,7 +57,7 @@ def _describe(found: Status, record: Record) -> str:
 @click.command()
 @selecting
 @click.option("--lines", "-n", type=click.IntRange(min=0), help="Of each log; 0 for all.  [default: 10; one run: all]")
-def logs(selection: Selection, lines: int | None) -> None:
+def logs(selection: StoredRuns, lines: int | None) -> None:
     """Print what the runs' jobs wrote."""
     found = [(record, path) for folder, record in selection.runs for path in log_files(selection.store, folder)]
     lines = lines if lines is not None else 0 if len(selection.runs) == 1 else 10
@@ -70,12 +70,12 @@ def logs(selection: Selection, lines: int | None) -> None:
 
 @click.command()
 @selecting
-def cancel(selection: Selection) -> None:
+def cancel(selection: StoredRuns) -> None:
     """Stop queued and running jobs, and those that wait for them. Checkpoints stay."""
     stored = selection.store.read()[0]
     unfinished = {record.key for _, record in selection.runs if not record.finished}
     keys = with_descendants(unfinished, [record for _, record in stored])
-    chosen = Selection(selection.store, [(folder, record) for folder, record in stored if record.key in keys])
+    chosen = StoredRuns(selection.store, [(folder, record) for folder, record in stored if record.key in keys])
     tickets = _open_tickets(chosen)
     stopped = _stop_processes(chosen, tickets)
     queue = Queue(tickets.values())
@@ -87,7 +87,7 @@ def cancel(selection: Selection) -> None:
     click.echo(f"Cancelled {' and '.join(done)}. Repeat `harness run` to go on." if done else "Nothing to cancel here.")
 
 
-def _stop_processes(selection: Selection, tickets: dict[RunFolder, Ticket]) -> int:
+def _stop_processes(selection: StoredRuns, tickets: dict[RunFolder, Ticket]) -> int:
     """Interrupts each `harness run` that trains one of the runs on this machine, as Ctrl-C would."""
     launchers = set()
     for folder, record in selection.runs:

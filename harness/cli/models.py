@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from harness.cli import options
-from harness.cli.selecting import Selection, selecting
+from harness.cli.selecting import StoredRuns, selecting
 from harness.units import with_prefix
 
 _BATCH = 128
@@ -55,7 +55,7 @@ def predict(
 @click.command()
 @selecting
 @click.option("--yes", is_flag=True, help="Do not ask.")
-def clean(selection: Selection, yes: bool) -> None:
+def clean(selection: StoredRuns, yes: bool) -> None:
     """Delete the weights of finished runs. Every record stays, and so does all that an unfinished run needs."""
     needed = {record.parent for _, record in selection.store.read()[0] if not record.finished}
     doomed = {

@@ -1,6 +1,5 @@
 """What `harness run` works out and says before anything trains."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,12 +7,9 @@ from typing import TYPE_CHECKING
 import click
 from tabulate import tabulate
 
-from harness.errors import HarnessError
-from harness.plan import Plan, collateral, expand, fresh_record, make_plan, open_data
-from harness.spec.methods import find_method
-from harness.spec.protocol import DATASETS, DatasetFacts, find_protocols
-from harness.spec.run import Request, Run
-from harness.spec.values import parse_settings
+from harness.plan import Plan, collateral, fresh_record, make_plan, open_data
+from harness.spec.protocol import DATASETS, DatasetFacts
+from harness.spec.run import Run
 from harness.store import Record, Store
 from harness.units import duration, with_prefix
 
@@ -22,36 +18,8 @@ if TYPE_CHECKING:
     from harness.data.dataset import Dataset
 
 
-def requested_runs(
-    protocol_texts: Sequence[str],
-    methods: Sequence[str],
-    studies: Sequence[str],
-    settings: Sequence[str],
-    scale: str,
-    seeds: int | None,
-) -> list[Run]:
-    protocols, sweep = find_protocols(protocol_texts), parse_settings(settings)
-    if studies:
-        from harness.report.studies import TAKE_ANY_METHOD
-        from harness.report.studies import requests as study_requests
-
-        requests = [request for study in studies for request in study_requests(study, protocols)]
-        protocols = protocols or find_protocols(dict.fromkeys(request.protocol for request in requests))
-        if methods and all(study in TAKE_ANY_METHOD for study in studies):
-            requests = [Request(protocol.name, method) for protocol in protocols for method in methods]
-        elif methods:
-            names = {find_method(method).name for method in methods}
-            if not (requests := [request for request in requests if request.method in names]):
-                raise HarnessError(f"{', '.join(studies)} has no run of {', '.join(methods)}. Drop --for or --method.")
-    elif protocols:
-        requests = [Request(protocol.name, method) for protocol in protocols for method in methods or ["mctd"]]
-    else:
-        raise HarnessError("Say what to run, such as --protocol cifar100_b0s10 or --for table1. See `harness list`.")
-    return expand(requests, {protocol.name: protocol for protocol in protocols}, sweep, scale, seeds)
-
-
 @dataclass
-class Order:
+class Planner:
     """Runs, with the store and the data that they are to use."""
 
     runs: list[Run]
@@ -118,12 +86,12 @@ def _without_images(dataset: "Dataset") -> "Dataset":
     return replace(dataset, train=dataset.train.subset(none), test=dataset.test.subset(none))
 
 
-def describe_plan(order: Order) -> None:
-    plan = order.quick_plan()
-    costs = dict(zip((run.key for run in plan.todo), order.costs(plan), strict=True))
+def describe_plan(planner: Planner) -> None:
+    plan = planner.quick_plan()
+    costs = dict(zip((run.key for run in plan.todo), planner.costs(plan), strict=True))
     jobs = []
-    for run in order.runs:
-        left = order.steps_left(run, plan)
+    for run in planner.runs:
+        left = planner.steps_left(run, plan)
         state = f"train steps {left[0]}-{left[-1]}" if run.key in costs else "done"
         jobs.append([*run.key, f"needs --force: {plan.conflicts[run.key]}" if run.key in plan.conflicts else state])
     click.echo(tabulate(jobs, ["protocol", "scale", "method", "overrides", "seed", "job"], disable_numparse=True))
@@ -137,16 +105,16 @@ def describe_plan(order: Order) -> None:
     click.echo("\n" + tabulate(totals, ["method", "jobs to run", "compute (estimate)", "disk (estimate)"]))
 
 
-def warn_of_slow_cpu(order: Order, device: str) -> None:
+def warn_of_slow_cpu(planner: Planner, device: str) -> None:
     """Comes before the data is opened, which may take a download."""
     from harness.cost import cpu_flops_per_second
     from harness.train.devices import find_device
 
-    heavy = [run for run in order.runs if run.scale == "paper" and run.protocol.family != "digits"]
+    heavy = [run for run in planner.runs if run.scale == "paper" and run.protocol.family != "digits"]
     if (
         find_device(device).type == "cpu"
         and heavy
-        and (flops := sum(cost.flops for cost in order.costs(order.quick_plan())))
+        and (flops := sum(cost.flops for cost in planner.costs(planner.quick_plan())))
     ):
         seconds = flops / cpu_flops_per_second(heavy[0].recipe["precision"])
         click.echo(

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from harness.cli.options import SCALE, Folder, protocols_option, settings_option, stores_option
+from harness.report.metrics import CHOICES
 
 if TYPE_CHECKING:
     from harness.report.document import Document
     from harness.report.selection import Selection
-
-_METRICS = ("avg", "last", "forgetting", "params", "time", "avg5", "last5")
 
 _format_option = click.option(
     "--format", "form", type=click.Choice(["text", "markdown", "latex", "csv"]), default="text", show_default=True
@@ -123,7 +122,7 @@ def verify(selection: "Selection", strict: bool, form: str, commands: bool) -> N
 @click.argument("entries", nargs=-1, metavar="[METHOD[:KEY=VALUE,...][@LABEL]]...")
 @click.option("--against", metavar="ENTRY|LABEL", help="Add each entry's paired difference from this one.")
 @click.option(
-    "--metric", "metrics", type=click.Choice(_METRICS), multiple=True, default=_METRICS[:5], help="Repeatable."
+    "--metric", "metrics", type=click.Choice(CHOICES), multiple=True, default=list(CHOICES)[:5], help="Repeatable."
 )
 @_format_option
 @_commands_option
@@ -141,7 +140,6 @@ def compare(
     For example: harness compare der mctd mine.py:alpha=0.3@Ours --against der
     """
     from harness.report.compare import comparison
-    from harness.report.metrics import CHOICES
 
     _print(comparison(entries, against, [CHOICES[name] for name in dict.fromkeys(metrics)], selection), form, commands)
 

@@ -51,18 +51,19 @@ def run(
     **cluster_options: Any,
 ) -> None:
     """Train whatever the store still lacks. Repeat a command to resume it."""
-    from harness.cli.planning import Order, describe_plan, requested_runs, warn_of_slow_cpu
+    from harness.cli.planning import Planner, describe_plan, warn_of_slow_cpu
     from harness.launch.cluster import Cluster, check_slurm
     from harness.launch.local import Layout, run_locally
     from harness.plan import Job, apply_plan, refusal
     from harness.store import Store
+    from harness.sweep import requested_runs
 
     store = Store(results)
     settings += (f"validate={validate}",) if validate else ()
     runs = requested_runs(protocols, methods, studies, settings, scale, seeds)
-    order = Order(runs, store, data, steps, reuse)
+    planner = Planner(runs, store, data, steps, reuse)
     if dry_run:
-        describe_plan(order)
+        describe_plan(planner)
         return
     if uses_slurm(executor, jobs, cluster_options):
         place: Cluster | Layout = Cluster.of(cluster_options | {"gpus": gpus}, device)
@@ -70,15 +71,15 @@ def run(
         advice = "Jobs that were submitted go on: see `harness status`, or stop them with `harness cancel`."
     else:
         place = Layout.of(device, jobs, gpus)
-        warn_of_slow_cpu(order, place.device)
+        warn_of_slow_cpu(planner, place.device)
         advice = "Repeat the command to go on from the last checkpoint."
     with _interruptible(advice):
-        plan = order.plan()
+        plan = planner.plan()
         if plan.conflicts:
             if not force:
                 raise refusal(plan)
             refuse_if_queued(plan, store)
-        apply_plan(plan, store, order.record, say)
+        apply_plan(plan, store, planner.record, say)
         say(f"{len(plan.todo)} to train, {len(plan.done)} already done.")
         todo = [Job(stage, results, data, device, steps, reuse) for stage in plan.todo]
         if todo and isinstance(place, Layout):

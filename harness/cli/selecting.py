@@ -17,7 +17,7 @@ from harness.store.lookup import has_settings, is_protocol
 
 
 @dataclass(frozen=True)
-class Selection:
+class StoredRuns:
     store: Store
     runs: list[tuple[RunFolder, Record]]
 
@@ -59,7 +59,7 @@ def selecting(command: Callable[..., None]) -> Callable[..., None]:
             _refuse_misspelt([record for _, record in stored], protocols, names)
             raise HarnessError(f"No run in {results} matches. `harness status` lists them all.")
         if runs:
-            command(Selection(store, sorted(runs, key=lambda run: run[1].key)), **others)
+            command(StoredRuns(store, sorted(runs, key=lambda run: run[1].key)), **others)
         elif not damaged:
             click.echo(f"{results} holds no runs. Start one with `harness run`.")
 
