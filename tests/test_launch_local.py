@@ -172,3 +172,14 @@ def test_slurm_options_do_not_start_a_local_run_by_accident(tmp_path, monkeypatc
     assert not uses_slurm("local", None, {})
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     assert not uses_slurm(None, None, {})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch uses GNU OpenMP on Linux")
+@pytest.mark.parametrize(
+    ("own", "spins"), [({}, 10000), ({"GOMP_SPINCOUNT": "5"}, 5), ({"OMP_WAIT_POLICY": "passive"}, 0)]
+)
+def test_waiting_threads_soon_give_up_their_core(own, spins):
+    env = {name: value for name, value in os.environ.items() if name not in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")}
+    command = [sys.executable, "-m", "harness", "run", "--executor", "local"]
+    done = subprocess.run(command, env=env | own | {"OMP_DISPLAY_ENV": "verbose"}, capture_output=True, text=True)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr

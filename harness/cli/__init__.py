@@ -1,5 +1,6 @@
 """The `harness` command. Each subcommand's module parses, calls and prints, and imports heavy libraries late."""
 
+import os
 from typing import Any
 
 import click
@@ -21,6 +22,9 @@ class _Harness(click.Group):
 @click.version_option(package_name="mctd-harness")
 def main() -> None:
     """Reproduce "Multi-Centroid Task Descriptor for Dynamic Class Incremental Inference" (CVPR 2023)."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # Read when torch loads. At OpenMP's 300,000, threads on a shared CPU spin while their partner has no core.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 def _add_commands() -> None:
