@@ -37,9 +37,12 @@ class Cell:
     @property
     def name(self) -> str:
         """By what was run. A label such as "20" means nothing outside its figure, and one run can have several."""
-        runs = [*self.runs, *self.unfinished]
-        settings = runs[0].record.overrides if runs else self.variant.settings
+        settings = self.all_runs[0].record.overrides if self.all_runs else self.variant.settings
         return f"{tuned(self.variant.method, settings).label} on {self.target.name}"
+
+    @property
+    def all_runs(self) -> list[Stored]:
+        return [*self.runs, *self.unfinished]
 
     @property
     def seeds(self) -> frozenset[int]:

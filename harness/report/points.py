@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from harness.report.cells import Cell
 from harness.report.metrics import AVG, LAST, Metric, top1
 from harness.report.published import der_curve
-from harness.report.results import Stored
 from harness.report.stats import summarise
 from harness.report.view import View
 from harness.store import Record
@@ -103,10 +102,6 @@ def _branches(view: View, cells: Sequence[Cell]) -> Iterator[Point]:
             yield _mean(f"Supernet, no gate ({machine})", count, seconds, "Inference time (s)")
 
 
-def _runs(cell: Cell) -> list[Stored]:
-    return [*cell.runs, *cell.unfinished]
-
-
 def _tasks(sizes: Sequence[int]) -> list[int]:
     return [task for task, size in enumerate(sizes, 1) for _ in range(size)]
 
@@ -126,7 +121,7 @@ def _confusion(view: View, cells: Sequence[Cell]) -> Iterator[Point]:
 def _tsne(view: View, cells: Sequence[Cell]) -> Iterator[Point]:
     """One seed for all variants, so that they show the same classes."""
     found = [
-        {run.record.seed: (run.record, tsne) for run in _runs(cell) if (tsne := view.details(run).get("tsne"))}
+        {run.record.seed: (run.record, tsne) for run in cell.all_runs if (tsne := view.details(run).get("tsne"))}
         for cell in cells
     ]
     seeds = sorted({seed for runs in found for seed in runs})
@@ -147,7 +142,7 @@ def _tsne(view: View, cells: Sequence[Cell]) -> Iterator[Point]:
 
 def _training(view: View, cells: Sequence[Cell]) -> Iterator[Point]:
     """The first run that is still under way, or else the first."""
-    runs = [(cell, run) for cell in cells for run in _runs(cell)]
+    runs = [(cell, run) for cell in cells for run in cell.all_runs]
     for cell, (folder, record) in sorted(runs, key=lambda pair: pair[1].record.finished):
         epochs = folder.epochs()
         for index, row in enumerate(epochs, 1):
