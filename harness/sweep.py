@@ -18,8 +18,9 @@ def requested_runs(
     studies: Sequence[str],
     settings: Sequence[str],
     scale: str,
-    seeds: int | None,
+    seeds: Sequence[int],
 ) -> list[Run]:
+    """With no `seeds`, each protocol gets its default ones."""
     protocols, sweep = find_protocols(protocol_texts), parse_settings(settings)
     if studies:
         from harness.report.studies import TAKE_ANY_METHOD
@@ -45,7 +46,7 @@ def expand(
     protocols: Mapping[str, Protocol],
     sweep: Sequence[Overrides],
     scale: str,
-    seeds: int | None,
+    seeds: Sequence[int],
 ) -> list[Run]:
     """Every stage that `requests` need under each of the `sweep`'s settings. All first seeds come before any second."""
     methods = {request.method: find_method(request.method) for request in requests}
@@ -57,12 +58,12 @@ def expand(
     refuse_shared_neighbours(methods.values())
     if strange := [key for key in sweep[0] if key not in known]:
         raise unknown(f"recipe key for {', '.join(list(methods)[:4])}:", strange[0], known)
-    counts = {name: seeds or protocol.default_seeds for name, protocol in protocols.items()}
-    if (total := len(sweep) * sum(counts[request.protocol] for request in requests)) > MOST_RUNS:
+    seeds_of = {name: set(seeds or range(protocol.default_seeds)) for name, protocol in protocols.items()}
+    if (total := len(sweep) * sum(len(seeds_of[request.protocol]) for request in requests)) > MOST_RUNS:
         raise HarnessError(f"That is {total:,} runs, and one command takes at most {MOST_RUNS:,}.")
     runs: dict[RunKey, Run] = {}
-    for seed in range(max(counts.values())):
-        for request in (request for request in requests if seed < counts[request.protocol]):
+    for seed in sorted(set().union(*seeds_of.values())):
+        for request in (request for request in requests if seed in seeds_of[request.protocol]):
             for settings in sweep:
                 protocol, method = protocols[request.protocol], methods[request.method]
                 for stage in resolve(protocol, method, scale, seed, {**settings, **request.overrides}).lineage():

@@ -25,7 +25,7 @@ def config(tmp_path, monkeypatch):
 
 
 def run_of(protocol="digits_b0s5", method="supernet", *settings):
-    return requested_runs([protocol], [method], [], settings, "smoke", 1)[-1]
+    return requested_runs([protocol], [method], [], settings, "smoke", [0])[-1]
 
 
 def options(protocol="digits_b0s5", device="auto", **given):

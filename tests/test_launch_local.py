@@ -17,7 +17,8 @@ from harness.sweep import requested_runs
 
 
 def graph_of(*settings, seeds=2):
-    return Graph([Job(run, Path()) for run in requested_runs(["digits_b0s5"], [], [], settings, "smoke", seeds)])
+    runs = requested_runs(["digits_b0s5"], [], [], settings, "smoke", range(seeds))
+    return Graph([Job(run, Path()) for run in runs])
 
 
 def test_children_wait_for_their_parent_and_first_seeds_go_first():
@@ -28,6 +29,18 @@ def test_children_wait_for_their_parent_and_first_seeds_go_first():
     assert graph.take().run.parent == first.run
     assert graph.take().run.seed == 2
     assert graph.take() is None
+
+
+def test_seeds_that_were_run_apart_are_those_of_one_command(harness, stored):
+    command = ["run", "--protocol", "digits_b0s5", "--scale", "smoke", "--method", "finetune"]
+    harness(*command, "--seed", 2, "--seed", 1, "--seed", 2)
+    harness(*command, "--seeds", 3, "--results", "whole")
+    apart, whole = (
+        {seed: [step.outputs for step in record.steps] for (_, _, seed), record in stored(store).items()}
+        for store in ("results", "whole")
+    )
+    assert apart == {seed: whole[seed] for seed in (1, 2)}
+    assert "one or the other" in harness(*command, "--seeds", 3, "--seed", 1, fails=True)
 
 
 def test_a_failure_drops_its_descendants_and_nothing_else():

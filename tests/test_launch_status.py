@@ -35,7 +35,7 @@ def store(harness, tmp_path):
 @pytest.fixture
 def add_run(store):
     def add(seed=0, steps=0):
-        run = requested_runs(["digits_b0s5"], ["supernet"], [], [], "smoke", seed + 1)[seed]
+        run = requested_runs(["digits_b0s5"], ["supernet"], [], [], "smoke", [seed])[0]
         folder = store.folder(run.key)
         folder.write_record(replace(Planner([run], store, None, None, False).record(run), steps=[STEP] * steps))
         return folder

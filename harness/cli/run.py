@@ -18,6 +18,7 @@ from harness.cli.executors import executor_options, refuse_if_queued, say, submi
 @options.methods_option
 @click.option("--for", "studies", multiple=True, metavar="NAME", help="All that a table, figure or `verify` needs.")
 @click.option("--seeds", type=click.IntRange(1, 1000), help="Run seeds 0 to N-1.  [default: 3; ImageNet: 1]")
+@click.option("--seed", "chosen_seeds", type=click.IntRange(0, 999), multiple=True, help="Only this seed; repeatable.")
 @click.option("--scale", type=options.SCALE, default="paper", show_default=True, help="`small` suits a CPU.")
 @options.settings_option
 @click.option("--validate", metavar="SHARE", help="Hold out this share of the training images, and score on them.")
@@ -34,6 +35,7 @@ def run(
     methods: tuple[str, ...],
     studies: tuple[str, ...],
     seeds: int | None,
+    chosen_seeds: tuple[int, ...],
     scale: str,
     settings: tuple[str, ...],
     validate: str | None,
@@ -58,9 +60,11 @@ def run(
     from harness.store import Store
     from harness.sweep import requested_runs
 
+    if seeds and chosen_seeds:
+        raise click.UsageError("--seeds N runs seeds 0 to N-1, and --seed K runs seed K. Give one or the other.")
     store = Store(results)
     settings += (f"validate={validate}",) if validate else ()
-    runs = requested_runs(protocols, methods, studies, settings, scale, seeds)
+    runs = requested_runs(protocols, methods, studies, settings, scale, range(seeds) if seeds else chosen_seeds)
     planner = Planner(runs, store, data, steps, reuse)
     if dry_run:
         describe_plan(planner)
