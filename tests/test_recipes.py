@@ -52,6 +52,12 @@ def test_imagenet_recipes(protocol, backbone, epochs, drops, batches):
     assert [stage.recipe[key] for key in ("backbone", "train.batch_size", "gate.batch_size")] == [backbone, *batches]
 
 
+@pytest.mark.parametrize("method", ["supernet", "der", "mctd", "der+gate", "ccgn"])
+def test_the_heads_keep_the_published_temperature_except_on_the_small_network(method):
+    cases = {("cifar100_b0s5", "paper"): 5, ("cifar100_b0s5", "small"): 1, ("imagenet100_b0s10", "paper"): 1}
+    assert {case: run(method, *case).recipe["heads.temperature"] for case in cases} == cases
+
+
 def test_warm_up_and_milestones_follow_the_epochs():
     assert rates(run(train__epochs=13), "train") == pytest.approx([0.01, 0.01] + [0.1] * 5 + [0.01] * 4 + [0.001] * 2)
     assert rates(run(scale="smoke"), "heads") == [0.1]

@@ -19,6 +19,7 @@ from harness.api import (
     Setting,
     Setup,
     Step,
+    Value,
     distillation,
     new_or_old,
     snapshot,
@@ -39,6 +40,11 @@ class Expansion(Method):
     replayable = True
     head: Any
     """From features (images x branches x width) to logits. It has `reset_parameters`."""
+
+    @classmethod
+    def scaled(cls, setting: Setting) -> dict[str, Value]:
+        """On the small network's features, CIFAR's temperature leaves the retrained heads underfitted."""
+        return {"heads.temperature": 1.0} if setting.size == "small" else {}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
