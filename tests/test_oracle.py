@@ -53,7 +53,8 @@ def train(harness, tmp_path):
     (tmp_path / "mine.toml").write_text('dataset = "images"\nbase = 3\nincrement = 2\nmemory = 25\n')
 
     def run(method, device, *settings):
-        settings = [*settings, "backbone=resnet10_smoke", "precision=fp32"]
+        # The oracle has the published temperature, which `small` replaces.
+        settings = [*settings, "backbone=resnet10_smoke", "precision=fp32", "heads.temperature=5"]
         for phase in ("train", "heads", *{"mctd": ["gate"], "der": ["base"]}.get(method, [])):
             settings += [f"{phase}.{key}" for key in ("epochs=2", "batch_size=16", "lr=0.01", "milestones=0.5")]
         options = [part for setting in settings for part in ("--set", setting)]
