@@ -1,10 +1,11 @@
 import pytest
 
 from harness.data.augment import POLICIES
+from harness.errors import HarnessError
 from harness.spec.digest import method_files, source_digest
 from harness.spec.methods import MethodRef
 from harness.spec.protocol import load_protocol
-from harness.spec.recipe import BACKBONES
+from harness.spec.recipe import BACKBONES, SCALES, Setting, recipe_keys
 from harness.spec.run import resolve
 from harness.spec.schedule import AUGMENTATIONS, Schedule
 from harness.spec.values import parse_settings
@@ -61,6 +62,30 @@ def test_the_heads_keep_the_published_temperature_except_on_the_small_network(me
 def test_warm_up_and_milestones_follow_the_epochs():
     assert rates(run(train__epochs=13), "train") == pytest.approx([0.01, 0.01] + [0.1] * 5 + [0.01] * 4 + [0.001] * 2)
     assert rates(run(scale="smoke"), "heads") == [0.1]
+
+
+@pytest.mark.parametrize(
+    ("method", "protocol", "phase", "drops"),
+    [
+        ("bound", "cifar100_b0s5", "train", [20, 24, 27]),
+        ("bic", "cifar100_b0s5", "train", [20, 23, 27]),
+        ("der", "cifar100_b50s5", "base", [20, 24, 27]),
+        ("mctd", "imagenet100_b0s10", "gate", [20, 23, 27]),
+        ("mctd", "cifar100_b0s5", "gate", [16, 25]),
+        ("ucir", "cifar100_b0s5", "train", [15, 22]),
+        ("rpsnet", "cifar100_b0s5", "train", [6, 12, 18, 24]),
+    ],
+)
+def test_a_shortened_sgd_schedule_keeps_its_full_rate_for_at_least_half(method, protocol, phase, drops):
+    lr = rates(run(method, protocol, "small"), phase)
+    assert [epoch for epoch in range(1, len(lr)) if lr[epoch] < lr[epoch - 1]] == drops
+
+
+@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize("mistake", [{"milestones": "30/60"}, {"warmup": 5}, {"decay": "cos"}, {"optimizer": "SGD"}])
+def test_a_methods_own_schedule_is_checked_as_a_setting_is(scale, mistake):
+    with pytest.raises(HarnessError, match=rf"train\.{next(iter(mistake))} must be"):
+        recipe_keys({"train": Schedule(epochs=100, **mistake)}, {}, Setting("cifar", scale, 10, 10))
 
 
 def test_overrides_are_what_differs_and_matters():

@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.spec.protocol import Family, Protocol
 from harness.spec.schedule import Schedule
-from harness.spec.values import Key, Value
+from harness.spec.values import Key, Value, show
 
 SCALES = ("smoke", "small", "paper")
 """From the lowest to the highest."""
@@ -69,13 +69,31 @@ _SHRINKS = {
 }
 
 
+def _with_later_drops(schedule: Schedule) -> Schedule:
+    """Drops that begin in the first half move, in proportion, into the last third.
+
+    Cut to 30 epochs, such a schedule leaves SGD too few at its full rate, and loses six to eight points on CIFAR-100.
+    """
+    if schedule.optimizer != "sgd" or schedule.milestones == "none":
+        return schedule
+    remaining = [1 - float(share) for share in schedule.milestones.split("/")]
+    if max(remaining) <= 0.5:
+        return schedule
+    return replace(schedule, milestones="/".join(show(round(1 - rest / max(remaining) / 3, 4)) for rest in remaining))
+
+
 def recipe_keys(defaults: Defaults, scaled: Mapping[str, Value], setting: Setting) -> dict[str, Key]:
     """A method's paper-scale `defaults`, shrunk to the setting's size, with its own `scaled` values on top."""
     shrink = _SHRINKS.get(setting.size)
     keys = dict(SHARED_KEYS)
     for name, entry in defaults.items():
         if isinstance(entry, Schedule):
+            # Milestones written as epoch numbers would otherwise train without a drop.
+            for key_name, key in entry.keys(name).items():
+                key.check(key_name, key.default)
             if shrink:
+                if setting.size == "small" and entry.epochs > shrink.most_epochs:
+                    entry = _with_later_drops(entry)
                 entry = replace(entry, epochs=min(entry.epochs, shrink.most_epochs), batch_size=shrink.batch_size)
             keys |= entry.keys(name)
         elif isinstance(entry, Key):
