@@ -73,10 +73,10 @@ def test_warm_up_and_milestones_follow_the_epochs():
         ("mctd", "imagenet100_b0s10", "gate", [20, 23, 27]),
         ("mctd", "cifar100_b0s5", "gate", [16, 25]),
         ("ucir", "cifar100_b0s5", "train", [15, 22]),
-        ("rpsnet", "cifar100_b0s5", "train", [6, 12, 18, 24]),
+        ("rpsnet", "cifar100_b0s5", "train", [20, 22, 25, 28]),
     ],
 )
-def test_a_shortened_sgd_schedule_keeps_its_full_rate_for_at_least_half(method, protocol, phase, drops):
+def test_a_shortened_schedule_keeps_its_full_rate_for_at_least_half(method, protocol, phase, drops):
     lr = rates(run(method, protocol, "small"), phase)
     assert [epoch for epoch in range(1, len(lr)) if lr[epoch] < lr[epoch - 1]] == drops
 

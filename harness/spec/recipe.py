@@ -72,9 +72,9 @@ _SHRINKS = {
 def _with_later_drops(schedule: Schedule) -> Schedule:
     """Drops that begin in the first half move, in proportion, into the last third.
 
-    Cut to 30 epochs, such a schedule leaves SGD too few at its full rate, and loses six to eight points on CIFAR-100.
+    Cut to 30 epochs, such a schedule leaves too few at its full rate, and loses six to eight points on CIFAR-100.
     """
-    if schedule.optimizer != "sgd" or schedule.milestones == "none":
+    if schedule.milestones == "none":
         return schedule
     remaining = [1 - float(share) for share in schedule.milestones.split("/")]
     if max(remaining) <= 0.5:
