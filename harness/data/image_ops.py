@@ -2,6 +2,7 @@
 
 Each takes uint8 images of shape N x H x W x 3 and a tensor with one row of settings per image, returns new images and
 never waits for the device. None uses a convolution or a matrix product, so autocast and TF32 cannot change a result.
+Blends are truncated, as in Pillow before 13.1 and so in the published runs, whichever Pillow is installed.
 """
 
 from typing import Literal
