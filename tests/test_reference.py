@@ -4,6 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.spec.methods import find_method
+from harness.spec.protocol import load_protocol
+from harness.spec.run import resolve
 from harness.store import Store
 
 ROOT = Path(__file__).parent.parent
@@ -37,3 +40,10 @@ def test_the_committed_records_are_whole_and_name_their_commit():
     for _, record in stored:
         assert record.finished
         assert all(entry.commit and "dirty" not in entry.commit for entry in record.provenance)
+
+
+def test_the_committed_records_have_the_recipes_that_their_commands_give_today():
+    for folder, record in Store(ROOT / "results" / "reference").read()[0]:
+        protocol, method = load_protocol(record.protocol), find_method(record.method)
+        run = resolve(protocol, method, record.scale, record.seed, record.overrides)
+        assert (record.recipe, record.overrides) == (run.recipe, run.overrides), f"train {folder.path} again"
