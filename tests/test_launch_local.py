@@ -13,6 +13,7 @@ from harness.launch import process
 from harness.launch.graph import Graph
 from harness.launch.local import Layout
 from harness.plan import Job
+from harness.store import Store
 from harness.sweep import requested_runs
 
 
@@ -29,6 +30,16 @@ def test_children_wait_for_their_parent_and_first_seeds_go_first():
     assert graph.take().run.parent == first.run
     assert graph.take().run.seed == 2
     assert graph.take() is None
+
+
+def test_a_job_that_another_command_trains_goes_last(tmp_path):
+    jobs = [Job(run, tmp_path) for run in requested_runs(["digits_b0s5"], [], [], [], "smoke", range(2))]
+    graph, taken = Graph(jobs), []
+    with Store(tmp_path).folder(jobs[0].run.key).lock():
+        while job := graph.take():
+            taken.append((job.run.method.name, job.run.seed))
+            graph.finish(job, None)
+    assert taken == [("supernet", 1), ("mctd", 1), ("supernet", 0), ("mctd", 0)]
 
 
 def test_seeds_that_were_run_apart_are_those_of_one_command(harness, stored):

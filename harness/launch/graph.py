@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
 from harness.errors import HarnessError
 from harness.plan import Job
 from harness.spec.run import RunKey
+from harness.store import Store
 from harness.units import counted
 
 MOST_CAUSES = 8
@@ -52,10 +54,13 @@ class Graph:
         return bool(self._unfinished)
 
     def take(self) -> Job | None:
-        for key, job in self._waiting.items():
-            if not (job.run.parent and job.run.parent.key in self._unfinished):
-                return self._waiting.pop(key)
-        return None
+        ready = [
+            job for job in self._waiting.values() if not (job.run.parent and job.run.parent.key in self._unfinished)
+        ]
+        if not ready:
+            return None
+        # A job that another command is training can only be waited for, so it goes last.
+        return self._waiting.pop(next(filterfalse(_is_running, ready), ready[0]).run.key)
 
     def finish(self, job: Job, error: str | None) -> None:
         self._unfinished.remove(job.run.key)
@@ -66,3 +71,8 @@ class Graph:
                     del self._waiting[key]
                     self._unfinished.remove(key)
                     self.failures.skipped.add(key)
+
+
+def _is_running(job: Job) -> bool:
+    attempt = Store(job.results).folder(job.run.key).attempt()
+    return attempt is not None and attempt.state == "running"
