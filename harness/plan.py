@@ -196,7 +196,7 @@ def apply_plan(plan: Plan, store: Store, wanted: Callable[[Run], Record], say: C
         say(f"Rebuilt the damaged record of {record.key} from its weights.")
     aside = sorted({*plan.conflicts, *plan.dependants, *plan.lost})
     for key in aside:
-        if (attempt := store.folder(key).attempt()) and attempt.state == "running":
+        if attempt := store.folder(key).running_attempt():
             raise HarnessError(f"{key} is being trained by process {attempt.pid} on {attempt.host}. Stop that first.")
     for key in aside:
         damage = ", whose record is damaged," if key in plan.lost else ""

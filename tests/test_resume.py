@@ -275,6 +275,16 @@ def test_force_sets_aside_a_supernet_with_every_gate_on_it(harness, edit_code):
     assert len(before) == 5
 
 
+def test_force_moves_nothing_while_a_run_that_it_would_move_is_training(harness, edit_code):
+    harness(*RUN, "--steps", 1)
+    before = numbers("results")
+    edit_code("supernet")
+    with folder_of("mctd").lock():
+        assert f"being trained by process {os.getpid()}" in harness(*SUPERNET, "--force", fails=True)
+    assert numbers("results") == before
+    assert not Path("results/set-aside").exists()
+
+
 @pytest.mark.parametrize(
     ("change", "cause"), [("image", "other data"), ("protocol", "another protocol"), ("order", "class order")]
 )

@@ -91,8 +91,8 @@ def _stop_processes(selection: StoredRuns, tickets: dict[RunFolder, Ticket]) -> 
     """Interrupts each `harness run` that trains one of the runs on this machine, as Ctrl-C would."""
     launchers = set()
     for folder, record in selection.runs:
-        attempt, ticket = folder.attempt(), tickets.get(folder)
-        if not attempt or attempt.state != "running" or not attempt.launcher:
+        attempt, ticket = folder.running_attempt(), tickets.get(folder)
+        if not attempt or not attempt.launcher:
             continue
         if ticket and attempt.slurm_job == ticket.job:
             continue

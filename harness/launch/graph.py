@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import filterfalse
 
 from harness.errors import HarnessError
 from harness.plan import Job
@@ -60,7 +59,8 @@ class Graph:
         if not ready:
             return None
         # A job that another command is training can only be waited for, so it goes last.
-        return self._waiting.pop(next(filterfalse(_is_running, ready), ready[0]).run.key)
+        free = (job for job in ready if not Store(job.results).folder(job.run.key).running_attempt())
+        return self._waiting.pop(next(free, ready[0]).run.key)
 
     def finish(self, job: Job, error: str | None) -> None:
         self._unfinished.remove(job.run.key)
@@ -71,8 +71,3 @@ class Graph:
                     del self._waiting[key]
                     self._unfinished.remove(key)
                     self.failures.skipped.add(key)
-
-
-def _is_running(job: Job) -> bool:
-    attempt = Store(job.results).folder(job.run.key).attempt()
-    return attempt is not None and attempt.state == "running"

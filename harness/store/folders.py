@@ -93,6 +93,10 @@ class RunFolder:
     def attempt(self) -> Attempt | None:
         return latest_attempt(self.path / "attempts")
 
+    def running_attempt(self) -> Attempt | None:
+        attempt = self.attempt()
+        return attempt if attempt and attempt.state == "running" else None
+
     def record_failure(self, cause: str) -> None:
         record_failure(self.path / "attempts", cause)
 
