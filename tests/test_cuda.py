@@ -1,5 +1,7 @@
 """What only a GPU runs: folded branches, float16, CUDA graphs and torch.compile."""
 
+from itertools import product
+
 import pytest
 import torch
 from fake_data import write_folder
@@ -7,6 +9,7 @@ from fake_data import write_folder
 from harness.spec.recipe import BACKBONES
 from harness.store import Store
 from harness.train.backbones import build_backbone
+from harness.train.devices import use_device
 from harness.train.graphs import ReplayedUpdate
 from harness.train.network import mixed_precision, snapshot
 from harness.train.step import place_on
@@ -14,22 +17,45 @@ from harness.train.step import place_on
 pytestmark = pytest.mark.cuda
 
 
-@pytest.mark.parametrize("name", BACKBONES)
-@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16, torch.float16])
-def test_a_folded_branch_gives_the_features_of_the_cpu(name, precision):
-    torch.manual_seed(0)
-    network, images = build_backbone(name, 32), torch.randn(16, 3, 32, 32)
+def settled(name, images):
+    """A backbone whose every BatchNorm has a scale, a shift and the statistics of `images`."""
+    network = build_backbone(name, images.shape[-1])
     for module in network.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
             torch.nn.init.uniform_(module.weight, 0.2, 0.6)
+            torch.nn.init.normal_(module.bias, 0, 0.1)
     with torch.no_grad():
         network(images)
-        expected = network.eval()(images)
-        with mixed_precision(precision):
-            frozen = snapshot(place_on(network, torch.device("cuda")))
-            features = frozen(images.cuda().contiguous(memory_format=torch.channels_last)).cpu()
-    assert (features - expected).norm() < (0.04 if precision == torch.bfloat16 else 0.005) * expected.norm()
+    return network.eval()
+
+
+@pytest.mark.parametrize(("name", "size"), [*((name, 32) for name in BACKBONES), ("resnet18", 96)])
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_folded_branch_gives_the_features_of_the_cpu(name, size, precision):
+    torch.manual_seed(0)
+    network = settled(name, images := torch.randn(16, 3, size, size))
+    with torch.no_grad():
+        expected = network(images)
+    with mixed_precision(precision):
+        frozen = snapshot(place_on(network, torch.device("cuda")))
+        # cuDNN picks its kernels by batch size and layout.
+        for copies, layout in product((1, 67), (torch.channels_last, torch.contiguous_format)):
+            # The fused kernels get uninitialised output buffers, so leave NaN for them to find.
+            poison = [torch.full((count,), torch.nan, dtype=precision, device="cuda") for count in [2**28, 2**17]]
+            del poison
+            features = frozen(images.repeat(copies, 1, 1, 1).cuda().contiguous(memory_format=layout)).cpu()
+            wanted = expected.repeat(copies, 1)
+            assert (features - wanted).norm() < (0.04 if precision == torch.bfloat16 else 0.005) * wanted.norm()
+
+
+def test_gradients_pass_through_a_folded_branch():
+    torch.manual_seed(0)
+    use_device(device := torch.device("cuda"))
+    network = settled("resnet10_small", images := torch.randn(16, 3, 32, 32))
+    (expected,) = torch.autograd.grad(network(images.requires_grad_()).sum(), images)
+    (gradient,) = torch.autograd.grad(snapshot(place_on(network, device))(images.cuda()).sum(), images)
+    assert (gradient - expected).norm() < 0.005 * expected.norm()
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -47,7 +47,7 @@ def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
 
 
 class ConvNorm(nn.Module):
-    """Convolution, BatchNorm, an optional residual and an optional ReLU."""
+    """Convolution, BatchNorm, an optional residual and an optional ReLU: one cuDNN kernel, once folded."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1, *, relu: bool = True) -> None:
         super().__init__()
@@ -61,10 +61,21 @@ class ConvNorm(nn.Module):
             self.conv, self.norm = fused.to(Network.precision).to(memory_format=torch.channels_last), None
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        # The fused kernels have no gradient, and ROCm builds lack them.
+        if self.norm is None and self.relu and x.is_cuda and torch.version.cuda and not x.requires_grad:
+            return self._fused(x, residual)
         y: Tensor = self.conv(x) if self.norm is None else self.norm(self.conv(x))
         if residual is not None:
             y += residual
         return y.relu_() if self.relu else y
+
+    def _fused(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        conv: Any = self.conv
+        x, weight = x.to(conv.weight.dtype), conv.weight
+        rest = (conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+        if residual is None:
+            return torch.cudnn_convolution_relu(x, weight, *rest)
+        return torch.cudnn_convolution_add_relu(x, weight, residual, 1.0, *rest)
 
 
 class _PaddedShortcut(nn.Module):
