@@ -41,6 +41,7 @@ def plant(root, method, top1, seed=0, *, protocol="cifar100_b0s10", overrides=No
     curve = top1 if isinstance(top1, list) else [top1] * len(tasks)
     gated = method in ("mctd", "der+gate")
     recipe = {"validate": 0.0, "train.epochs": 130, "train.augment": "origin", "train.milestones": "0.5/0.8"}
+    recipe["precision"] = "auto"
     recipe |= _GATE | {"gate.centroids": spec.increment} if gated else {}
     results = [
         StepResult(
@@ -59,7 +60,8 @@ def plant(root, method, top1, seed=0, *, protocol="cifar100_b0s10", overrides=No
         )
         for step, (seen, value) in enumerate(zip(accumulate(tasks), curve, strict=True), 1)
     ]
-    machine = {"commit": None, "packages": {}, "precision": "fp32", "threads": 1, "ranks": 1, "started": ""}
+    machine = {"commit": None, "packages": {}, "threads": 1, "ranks": 1, "started": ""}
+    machine["precision"] = changes.pop("precision", "fp32")
     fields = {
         "protocol": changes.pop("name", protocol),
         "scale": "paper",

@@ -131,6 +131,24 @@ def test_a_damaged_record_and_mixed_code_are_named(tmp_path):
     assert "digests edited, planted" in output
 
 
+@pytest.mark.parametrize("odd", ["mctd", "der"])
+@pytest.mark.parametrize("command", ["table 1", "compare mctd --against der", "verify"])
+def test_a_run_that_its_hardware_gave_another_precision_is_named(tmp_path, odd, command):
+    plant(tmp_path, "mctd", 70.0)
+    plant(tmp_path, "der", 68.0)
+    assert "fp32" not in harness(*command.split(), "--results", tmp_path).stdout
+    plant(tmp_path, odd, 72.0, seed=1, precision="bf16")
+    output = " ".join(harness(*command.split(), "--results", tmp_path).stdout.split())
+    assert re.findall(r"(\w+) on cifar100_b0s10: has training in (\w+)", output) == [(odd.upper(), "bf16")]
+
+
+def test_a_precision_that_the_label_shows_gets_no_note(tmp_path):
+    plant(tmp_path, "der", 68.0)
+    plant(tmp_path, "der", 69.0, overrides={"precision": "bf16"}, precision="bf16")
+    output = harness("compare", "der", "der:precision=bf16", "--results", tmp_path).stdout
+    assert ("69.00" in output, "68.00" in output, "has training in" in output) == (True, True, False)
+
+
 @pytest.mark.parametrize("outputs", [0, 7])
 def test_a_gate_on_a_retrained_supernet_is_named(tmp_path, outputs):
     parent = plant(tmp_path, "supernet", 60.0).record()

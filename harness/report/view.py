@@ -1,6 +1,6 @@
 """The runs behind one table or figure, at one scale, and what its reader must be told about them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -80,6 +80,8 @@ class View:
         for cell in cells:
             for remark in self._remarks(cell):
                 places[remark].append(cell.name)
+        for cell, remark in _odd_precisions(cells):
+            places[remark].append(cell.name)
         notes += [f"{_some(names)}: {remark}" for remark, names in places.items()]
         notes += [
             f"{name} stands for different data or class splits in different cells. Do not compare them."
@@ -150,6 +152,21 @@ class View:
             any(own.parent_outputs != base.outputs for own, base in zip(record.steps, parent.steps, strict=False))
             for _, parent in parents
         )
+
+
+def _odd_precisions(cells: Sequence[Cell]) -> Iterator[tuple[Cell, str]]:
+    """Unless it is set, precision follows the hardware, and no label shows it."""
+    found = [
+        (cell, entry.precision)
+        for cell in cells
+        for record in cell.records
+        if "precision" not in record.overrides
+        for entry in record.provenance
+    ]
+    for usual, _ in Counter(precision for _, precision in found).most_common(1):
+        for cell, precision in found:
+            if precision != usual:
+                yield cell, f"has training in {precision}, where other training here was in {usual}."
 
 
 def _changed_files(records: Sequence[Record], method: str | None, order: object) -> Iterator[str]:
