@@ -5,6 +5,7 @@ about CUDA itself, which the tests marked `cuda` cover.
 """
 
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from harness.spec.methods import METHODS, find_method
 from harness.spec.protocol import load_protocol
 from harness.spec.run import method_keys
 from harness.train import graphs
+from harness.train.feed import each
 from harness.train.step import Step
 
 
@@ -63,6 +65,16 @@ class Graph(TorchDispatchMode):
                     output.copy_(fresh)
 
 
+def eagerly(_step, update, _schedule, size):
+    """On a dense copy of full batches' frozen values, as a graph has. CPU kernels round a strided slice differently."""
+
+    def run(batch):
+        full = len(batch.labels) == size
+        update(replace(batch, frozen=each(torch.Tensor.clone, batch.frozen)) if full else batch)
+
+    return run
+
+
 @pytest.fixture
 def eager_and_replayed(harness, stored, monkeypatch):
     write_folder(Path("images"), classes=4, train=14, test=2, size=16)
@@ -73,6 +85,7 @@ def eager_and_replayed(harness, stored, monkeypatch):
         sizes = {"epochs": 3, "batch_size": 10, "lr": 0.01, "backbone": "resnet10_smoke", "precision": "fp32"}
         settings = [f"--set={key}={sizes[name]}" for key in keys if (name := key.rpartition(".")[2]) in sizes]
         command = ["run", "--protocol", "four.toml", "--scale", "small", "--seeds", 1, "--method", method, *settings]
+        monkeypatch.setattr(Step, "_fastest", eagerly)
         harness(*command, "--results", "eager")
         for name in ("empty_cache", "graph_pool_handle", "synchronize", "current_device"):
             monkeypatch.setattr(torch.cuda, name, lambda: None)
