@@ -239,6 +239,15 @@ def test_the_frame_is_what_export_prints(tmp_path):
     assert set(frame.overrides) == {"gate.distill=false"}
 
 
+def test_export_follows_a_run_that_moved_to_another_machine(tmp_path):
+    folder = plant(tmp_path, "der", 60.0, protocol="cifar100_b50s2")
+    record = folder.record()
+    moved = replace(record.provenance[0], from_step=3, code="newer", hardware="GPU", precision="bf16")
+    folder.write_record(replace(record, provenance=[*record.provenance, moved]))
+    found = [(row["code"], row["hardware"], row["precision"]) for row in rows("export", "--results", tmp_path)]
+    assert found == [("planted", "none", "fp32"), ("planted", "none", "fp32"), ("newer", "GPU", "bf16")]
+
+
 @pytest.mark.parametrize("protocol", ["cifar100_b0s5", "cifar100_b0s50", "cifar100_b50s5", "imagenet100_b0s10"])
 def test_ders_curves_average_to_the_tables(protocol):
     curve = der_curve(protocol)

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 _RUN = ("protocol", "method", "scale", "overrides", "seed")
 _STEP = ("step", "classes", "top1", "top5", "params_m", "memory", "seconds")
-_MORE = ("split", "finished", "forgetting", "task_accuracy", "code", "uid")
+_PROVENANCE = ("code", "hardware", "precision")
+_MORE = ("split", "finished", "forgetting", "task_accuracy", *_PROVENANCE, "uid")
 
 
 def load_results(*stores: str | Path, settings: Sequence[str] = ()) -> "pd.DataFrame":
@@ -66,11 +67,11 @@ def export(selection: Selection) -> tuple[list[str], list[Row], list[str]]:
 def _rows(record: Record) -> Iterator[Row]:
     run: Row = {**record.key._asdict(), "split": split(record.recipe), "finished": record.finished, "uid": record.uid}
     for step, forgotten in zip(record.steps, forgetting(record), strict=True):
-        codes = [entry.code for entry in record.provenance if entry.from_step <= step.step]
+        starts = [entry for entry in record.provenance if entry.from_step <= step.step]
         yield {
             **run,
             **{name: getattr(step, name) for name in (*_STEP, "task_accuracy")},
             "forgetting": forgotten,
-            "code": codes[-1] if codes else "",
+            **{name: getattr(starts[-1], name) if starts else "" for name in _PROVENANCE},
             **{f"task{task}_top1": value for task, value in enumerate(step.task_top1, 1)},
         }
