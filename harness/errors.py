@@ -1,4 +1,4 @@
-"""The one error type that users see."""
+"""The one error type that users see, and one that only launchers do."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,10 @@ from difflib import get_close_matches
 
 class HarnessError(Exception):
     """A fault that the user can mend. The command line prints its message without a traceback."""
+
+
+class TakenError(Exception):
+    """Another process is training the run, and the launcher may have other work to do first."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> HarnessError:

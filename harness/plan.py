@@ -29,6 +29,8 @@ class Job:
     """Stop after this step."""
     reuse: bool = False
     """Go on from work that other code made."""
+    waits: bool = True
+    """If another process is training the run: wait for it, or else raise `TakenError`."""
 
 
 @dataclass

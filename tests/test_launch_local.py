@@ -2,6 +2,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -40,6 +42,29 @@ def test_a_job_that_another_command_trains_goes_last(tmp_path):
             taken.append((job.run.method.name, job.run.seed))
             graph.finish(job, None)
     assert taken == [("supernet", 1), ("mctd", 1), ("supernet", 0), ("mctd", 0)]
+
+
+@pytest.mark.parametrize("layout", [(), ("--jobs", 2), ("--gpus", 2)], ids=["alone", "pool", "ranks"])
+def test_a_job_that_another_command_locks_a_moment_sooner_goes_last(harness, stored, monkeypatch, layout):
+    take, seeds, other_command = Graph.take, [], ExitStack()
+
+    def take_in_a_race(graph):
+        if job := take(graph):
+            if not seeds:
+                other_command.enter_context(Store(job.results).folder(job.run.key).lock())
+            elif job.run.seed == 0:
+                other_command.close()
+            seeds.append(job.run.seed)
+        return job
+
+    monkeypatch.setattr(Graph, "take", take_in_a_race)
+    (give_up := threading.Timer(60, other_command.close)).start()
+    try:
+        harness("run", "--protocol", "digits_b0s5", "--scale", "smoke", "--method", "finetune", "--seeds", 2, *layout)
+    finally:
+        give_up.cancel()
+    assert seeds == [0, 1, 0]
+    assert [record.finished for record in stored().values()] == [True, True]
 
 
 def test_seeds_that_were_run_apart_are_those_of_one_command(harness, stored):

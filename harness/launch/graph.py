@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from harness.errors import HarnessError
 from harness.plan import Job
@@ -11,6 +11,8 @@ from harness.store import Store
 from harness.units import counted
 
 MOST_CAUSES = 8
+TAKEN = "taken"
+"""In place of a cause: another command locked the job between its choice and its start."""
 
 
 @dataclass
@@ -60,9 +62,13 @@ class Graph:
             return None
         # A job that another command is training can only be waited for, so it goes last.
         free = (job for job in ready if not Store(job.results).folder(job.run.key).running_attempt())
-        return self._waiting.pop(next(free, ready[0]).run.key)
+        first_free = next(free, None)
+        return replace(self._waiting.pop((first_free or ready[0]).run.key), waits=first_free is None)
 
     def finish(self, job: Job, error: str | None) -> None:
+        if error == TAKEN:
+            self._waiting[job.run.key] = job
+            return
         self._unfinished.remove(job.run.key)
         if error is not None:
             self.failures.causes[job.run.key] = error

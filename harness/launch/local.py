@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from harness.errors import HarnessError
-from harness.launch.graph import Failures, Graph
+from harness.launch.graph import TAKEN, Failures, Graph
 from harness.launch.process import pin_code, run_logged
 from harness.launch.workers import Briefing, Team, stop
 from harness.plan import Job
@@ -89,12 +89,13 @@ def _hear_one_report(graph: Graph, teams: Sequence[Team]) -> None:
     if (cause := team.read_report(pipe)) is not None:
         # The other ranks would wait for this one, and a CUDA error spoils its process for good.
         stop([team])
-        Store(team.job.results).folder(team.job.run.key).record_failure(cause)
+        if cause != TAKEN:
+            Store(team.job.results).folder(team.job.run.key).record_failure(cause)
     if not team.awaited:
         _finish(graph, team.job, cause)
 
 
 def _finish(graph: Graph, job: Job, cause: str | None) -> None:
     graph.finish(job, cause)
-    if cause is not None and graph.busy:  # Otherwise the closing message comes next, and names the cause.
+    if cause not in (None, TAKEN) and graph.busy:  # Otherwise the closing message comes next, and names the cause.
         print(f"{job.run.key}: failed, and the other jobs go on: {cause}", file=sys.stderr)

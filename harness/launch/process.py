@@ -14,7 +14,8 @@ from typing import Any, TextIO
 import torch
 from torch import distributed
 
-from harness.errors import HarnessError
+from harness.errors import HarnessError, TakenError
+from harness.launch.graph import TAKEN
 from harness.launch.status import START_MARK
 from harness.plan import Job
 from harness.spec.digest import code_digest
@@ -65,13 +66,15 @@ def explain(error: Exception, details: TextIO) -> str:
 
 
 def run_logged(job: Job, *, bar: bool, first_rank: bool = True) -> str | None:
-    """Trains `job`, with a copy of its lines in its log. Returns the cause if it failed."""
+    """Trains `job`, with a copy of its lines in its log. Returns the cause if it failed, or `TAKEN`."""
     log: Any = _Log(Store(job.results).folder(job.run.key).log_file)
     out: Any = _Tee(sys.stdout, log, bar)
     err: Any = _Tee(sys.stderr, log, bar)
     with _framed(log, first_rank), redirect_stdout(out), redirect_stderr(err):
         try:
             run_job(job)
+        except TakenError:
+            return TAKEN
         except Exception as error:
             cause = explain(error, log)
             log.write(f"Error: {cause}\n")

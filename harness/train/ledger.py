@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from harness.errors import HarnessError
+from harness.errors import HarnessError, TakenError
 from harness.plan import Job, conflict, has_work
 from harness.store import DamagedError, Progress, Provenance, Record, RunFolder, Store
 from harness.store.attempts import Lock
@@ -69,15 +69,17 @@ class Ledger:
 
 @contextmanager
 def open_ledger(job: Job, say: Say) -> Iterator[Ledger]:
-    """Waits for the lock, and holds it."""
+    """Takes the lock, and holds it."""
     folder = Store(job.results).folder(job.run.key)
-    lock = _wait_for_lock(folder, say) if own_rank() == 0 else None
+    lock = _take_lock(folder, job.waits, say) if own_rank() == 0 else None
     with lock or nullcontext():
         yield Ledger(job, folder, lock, say)
 
 
-def _wait_for_lock(folder: RunFolder, say: Say) -> Lock:
-    if (lock := folder.lock()) is None and (holder := folder.attempt()):
+def _take_lock(folder: RunFolder, waits: bool, say: Say) -> Lock:
+    if (lock := folder.lock()) is None and not waits:
+        raise TakenError
+    if lock is None and (holder := folder.attempt()):
         say(f"waiting for process {holder.pid} on {holder.host}, which is training this run")
     while lock is None:
         time.sleep(1)
