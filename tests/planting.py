@@ -41,7 +41,7 @@ def plant(root, method, top1, seed=0, *, protocol="cifar100_b0s10", overrides=No
     curve = top1 if isinstance(top1, list) else [top1] * len(tasks)
     gated = method in ("mctd", "der+gate")
     recipe = {"validate": 0.0, "train.epochs": 130, "train.augment": "origin", "train.milestones": "0.5/0.8"}
-    recipe["precision"] = "auto"
+    recipe |= {"precision": "auto", "train.born_again": False}
     recipe |= _GATE | {"gate.centroids": spec.increment} if gated else {}
     results = [
         StepResult(

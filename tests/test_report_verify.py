@@ -67,6 +67,14 @@ def test_a_verdict_at_another_scale_says_so(tmp_path):
     assert (row["verdict"], row["caveat"], row["measured"]) == ("supported", "small scale", "2.0")
 
 
+def test_a_claim_of_harm_names_the_winner_that_its_sign_is_for(tmp_path):
+    stronger = {"train.augment": "randaugment"}
+    plant_each(tmp_path, "der", [60.0, 70.0], overrides=stronger)
+    plant_each(tmp_path, "der", [62.0, 72.0], overrides=stronger | {"train.born_again": True})
+    row = finding(tmp_path, "Born-again does harm: that DER beats it")
+    assert (row["verdict"], row["measured"]) == ("contradicted", "-2.0")
+
+
 def test_one_bad_step_contradicts_every_step(tmp_path):
     plant_each(tmp_path, "der", [60.0, 70.0, 80.0])
     curves = [[base + (-3.0 if step == 7 else 2.0) for step in range(1, 11)] for base in (60, 70.1, 79.9)]

@@ -151,11 +151,11 @@ CLAIMS = (
     _beats("4.3", "RandAugment helps DER", tuned("der", _STRONGER), DER),
     _beats(
         "4.3",
-        "Born-again distillation harms that DER",
+        "Born-again does harm: that DER beats it",
         tuned("der", {**_STRONGER, "train.born_again": False}),
         tuned("der", {**_STRONGER, "train.born_again": True}),
     ),
-    _beats("4.3", "A gate without DA, KD and LA does harm", SUPERNET, strategies(False, False, False), LAST),
+    _beats("4.3", "The supernet beats a gate without DA, KD, LA", SUPERNET, strategies(False, False, False), LAST),
     _beats("4.3", "DA helps, beside LA", strategies(True, False, True), strategies(False, False, True)),
     _beats("4.3", "KD helps, beside DA and LA", _FULL, strategies(True, False, True)),
     _beats("4.3", "LA helps, beside DA and KD", _FULL, strategies(True, True, False)),

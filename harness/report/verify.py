@@ -20,7 +20,8 @@ TOLERANCE = 1.0
 
 _LEGEND = (
     "Measured: mean [95% t interval] over n class orders, paired by seed and order. One order gives no verdict.",
-    "A difference is supported if its interval lies on the claimed side, and contradicted if it lies on the other.",
+    "A positive difference favours the claim. It is supported if its interval lies on the claimed side, and"
+    " contradicted if it lies on the other.",
     "A claim of several parts shows its weakest. To contradict it, a part needs a Bonferroni-widened interval.",
     "An absolute number is judged at paper scale only: supported if the mean is at most a point short of it,"
     " and otherwise contradicted if the whole interval is short of it.",
