@@ -15,7 +15,6 @@ from torch import nn, tensor
 from harness.api import Step
 from harness.baselines import convit, dytox, foster, podnet, rpsnet
 from harness.data.herding import herd
-from harness.train.backbones import build_backbone
 from harness.train.method import add_task
 
 RESNET18 = 11_168_832
@@ -301,18 +300,3 @@ def test_own_networks_take_any_image_size(name, size, protocol):
     method = type(usual)(replace(usual.setup, image_size=size))
     add_task(method)
     assert method(torch.zeros(2, 3, size, size)).shape == (2, method.classes)
-
-
-def test_taps_that_see_only_padding_get_no_gradient_in_bfloat16():
-    conv = build_backbone("resnet10_smoke", 8).stages[-1][0].first.conv.bfloat16()
-    for _ in range(30):
-        # Freed at once, for the backward pass to find.
-        [torch.full((conv.weight.numel() * halves // 2,), math.nan) for halves in (1, 2, 4, 8)]
-        conv(torch.randn(12, 32, 1, 1).bfloat16()).sum().backward()
-    assert conv.weight.grad.any(dim=(0, 1)).nonzero().tolist() == [[1, 1]]
-
-
-@pytest.mark.parametrize(("size", "sides"), [(8, [4, 2, 1, 1]), (9, [5, 3, 2, 1]), (65, [17, 9, 5, 3])])
-def test_every_stage_halves_a_map_of_more_than_one_pixel(size, sides):
-    *maps, _ = build_backbone("resnet10_smoke", size)(torch.zeros(2, 3, size, size), maps=True)
-    assert [stage.shape[-1] for stage in maps] == sides

@@ -40,8 +40,26 @@ SHAPES = {
 }
 
 
+_VECTOR_CHANNELS = 16
+"""The float32 values in an AVX-512 register."""
+
+
+class _SubsampledConv(nn.Conv2d):
+    """A 1x1 convolution of stride 2, taken as one of stride 1 on every second pixel.
+
+    With a stride and fewer inputs than fill a register, oneDNN's float32 weight gradient overruns its buffer.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x[:, :, ::2, ::2])
+
+
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+    conv: nn.Conv2d
+    if (kernel, stride) == (1, 2) and inputs < _VECTOR_CHANNELS:
+        conv = _SubsampledConv(inputs, outputs, kernel, bias=False)
+    else:
+        conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
     return conv
 
